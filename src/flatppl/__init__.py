@@ -1,0 +1,37 @@
+"""An independent implementation of FlatPPL, with the Python API of its authors' package.
+
+Importing it, parsing and inspecting a model do not import JAX.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from flatppl.api.context import Context
+from flatppl.api.module import Module, flatppl, load
+from flatppl.errors import CompilationError, Location
+from flatppl.measures.base import Integration
+
+if TYPE_CHECKING:
+    from flatppl.api.compiled import CompiledFunction
+    from flatppl.api.transformed import TransformedFunction
+
+#: The names whose modules are slow to import.
+_LATE = {"CompiledFunction": "api.compiled", "TransformedFunction": "api.transformed"}
+
+__all__ = [
+    "CompilationError",
+    "CompiledFunction",
+    "Context",
+    "Integration",
+    "Location",
+    "Module",
+    "TransformedFunction",
+    "flatppl",
+    "load",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LATE:
+        raise AttributeError(f"module 'flatppl' has no attribute {name!r}")
+    return getattr(import_module(f"flatppl.{_LATE[name]}"), name)

@@ -1,0 +1,1 @@
+"""The public objects: modules, contexts, compiled functions and log densities."""

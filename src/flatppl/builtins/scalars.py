@@ -1,0 +1,179 @@
+"""Functions of scalars: elementary functions, conversions, predicates and shape functions."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from functools import reduce
+
+import numpy as np
+
+from flatppl import program as P
+from flatppl.builtins.registry import BASE, Boolean, Integer, Real, RealVector, Scalar, Vector, builtin
+from flatppl.errors import CompilationError
+from flatppl.program import Kind, Node
+from flatppl.values.data import Text, Value
+
+
+def add_scalar_function(
+    name: str, formula: Callable[[Node], Node], keyword: str = "x", complex_too: bool = False
+) -> None:
+    def of_real(x: Real) -> Node:
+        return formula(x)
+
+    def of_any(x: Scalar) -> Node:
+        return formula(x)
+
+    BASE.add(name, of_any if complex_too else of_real, (keyword,))
+
+
+def _to_integer(x: Node, rounding: P.Elementwise) -> Node:
+    if x.kind < Kind.REAL:
+        return P.cast(x, Kind.INT)
+    return P.checked(P.absolute(x) < 2.0**63, P.cast(rounding(x), Kind.INT))
+
+
+def _modulus(x: Node) -> Node:
+    return P.modulus(x) if x.kind == Kind.COMPLEX else P.absolute(P.cast(x, Kind.REAL))
+
+
+def abs2(x: Node) -> Node:
+    return P.square(P.real(x)) + P.square(P.imag(x)) if x.kind == Kind.COMPLEX else P.square(P.cast(x, Kind.REAL))
+
+
+def conjugate(x: Node) -> Node:
+    return P.conj(x) if x.kind == Kind.COMPLEX else x
+
+
+_ELEMENTARY = (
+    "exp",
+    "log",
+    "sqrt",
+    "sin",
+    "cos",
+    "tan",
+    "asin",
+    "acos",
+    "atan",
+    "sinh",
+    "cosh",
+    "tanh",
+    "asinh",
+    "acosh",
+    "atanh",
+)
+_ON_COMPLEX_TOO: dict[str, Callable[[Node], Node]] = {
+    **{name: P.ELEMENTWISE[name] for name in (*_ELEMENTARY, "isfinite", "isinf", "isnan")},
+    "abs": _modulus,
+    "abs2": abs2,
+    "conj": conjugate,
+    "real": lambda x: P.real(x) if x.kind == Kind.COMPLEX else P.cast(x, Kind.REAL),
+    "imag": lambda x: P.imag(x) if x.kind == Kind.COMPLEX else P.constant(0.0),
+    "iszero": lambda x: P.equal(x, 0),
+}
+_ON_REALS: dict[str, Callable[[Node], Node]] = {
+    "expm1": P.expm1,
+    "log1p": P.log1p,
+    "log2": lambda x: P.log(x) / math.log(2),
+    "log10": lambda x: P.log(x) / math.log(10),
+    "floor": lambda x: _to_integer(x, P.floor),
+    "ceil": lambda x: _to_integer(x, P.ceil),
+    "round": lambda x: _to_integer(x, P.rint),
+    "gamma": P.gamma,
+    "loggamma": P.lgamma,
+    "invlogit": P.sigmoid,
+    "invprobit": P.ndtr,
+}
+for _name, _formula in _ON_COMPLEX_TOO.items():
+    add_scalar_function(_name, _formula, complex_too=True)
+for _name, _formula in _ON_REALS.items():
+    add_scalar_function(_name, _formula)
+add_scalar_function("logit", P.logit, "p")
+add_scalar_function("probit", P.ndtri, "p")
+add_scalar_function("cis", lambda theta: P.exp(1j * theta), "theta")
+
+
+def require(condition: Node, result: Node, message: str) -> Node:
+    """`result`, given a condition: an error if that is known to fail, and no value where it fails at run time."""
+    condition = P.all_of(condition)
+    if condition.value is not None and not condition.value:
+        raise CompilationError(message)
+    return P.valid_if(condition, result)
+
+
+@builtin
+def atan2(y: Real, x: Real) -> Node:
+    return P.atan2(y, P.where(P.equal(x, 0) & P.equal(y, 0), 0.0, x))
+
+
+@builtin
+def min_(a: Real, b: Real) -> Node:
+    return P.minimum(a, b)
+
+
+@builtin
+def max_(a: Real, b: Real) -> Node:
+    return P.maximum(a, b)
+
+
+@builtin
+def div(a: Integer, b: Integer) -> Node:
+    return require(~P.equal(b, 0), P.floor_divide(a, b), "`div` by zero")
+
+
+@builtin
+def mod(a: Integer, b: Integer) -> Node:
+    return require(~P.equal(b, 0), P.remainder(a, b), "`mod` by zero")
+
+
+@builtin
+def boolean(x: Real) -> Node:
+    return require(P.equal(x, 0) | P.equal(x, 1), P.equal(x, 1), "`boolean` takes only 0 and 1")
+
+
+@builtin
+def integer(x: Real) -> Node:
+    return require(P.equal(x, P.floor(x)), _to_integer(x, P.floor), "`integer` does not round; use `round` or `floor`")
+
+
+@builtin
+def complex_(re: Real, im: Real) -> Node:
+    return re + 1j * im
+
+
+@builtin
+def string(x: str) -> Value:
+    return Text(x)
+
+
+@builtin
+def land(a: Boolean, b: Boolean) -> Node:
+    return a & b
+
+
+@builtin
+def lor(a: Boolean, b: Boolean) -> Node:
+    return a | b
+
+
+@builtin
+def lnot(a: Boolean) -> Node:
+    return ~a
+
+
+@builtin
+def lxor(a: Boolean, b: Boolean) -> Node:
+    return ~P.equal(a, b)
+
+
+@builtin
+def polynomial(coefficients: Vector, x: Scalar) -> Node:
+    falling = [P.take(coefficients, index) for index in reversed(range(coefficients.size))]
+    return reduce(lambda total, coefficient: total * x + coefficient, falling or [P.constant(0.0)])
+
+
+@builtin
+def bernstein(coefficients: RealVector, x: Real) -> Node:
+    k = np.arange(coefficients.size)
+    binomials = np.array([math.comb(coefficients.size - 1, int(i)) for i in k], float)
+    return P.total(coefficients * binomials * P.power(x, k) * P.power(1 - x, k[::-1]))

@@ -1,0 +1,313 @@
+"""The continuous scalar distributions. `Uniform` is in `fundamental.py`, since it takes a set."""
+
+from __future__ import annotations
+
+import math
+
+from flatppl import program as P
+from flatppl.measures.family import POSITIVE, REAL, Family, distribution
+from flatppl.program import Node
+from flatppl.values.sets import NONNEGREALS, POSREALS, UNITINTERVAL, Box, interval
+
+Tails = tuple[Node, Node]
+Information = dict[tuple[int, int], Node]
+
+
+def from_log_survival(log_above: Node) -> Tails:
+    return P.log_one_minus_exp(log_above), log_above
+
+
+def symmetric(z: Node, log_outer_tail: Node) -> Tails:
+    """The tails of a law that is symmetric about 0, from the log mass beyond `abs(z)`."""
+    inner = P.log_one_minus_exp(log_outer_tail)
+    return P.where(z < 0, log_outer_tail, inner), P.where(z < 0, inner, log_outer_tail)
+
+
+def folded(z: Node) -> Node:
+    """`abs(z)`, with the slope at 0 that `symmetric` needs."""
+    return P.where(z < 0, -z, z)
+
+
+@distribution
+class Normal(Family):
+    parameters = {"mu": REAL, "sigma": POSITIVE}
+    decays = True
+
+    @staticmethod
+    def log_density(x: Node, mu: Node, sigma: Node) -> Node:
+        return -0.5 * P.square((x - mu) / sigma) - (P.log(sigma) + P.LOG_ROOT_2PI)
+
+    @staticmethod
+    def log_tails(x: Node, mu: Node, sigma: Node) -> Tails:
+        z = (x - mu) / sigma
+        return P.log_ndtr(z), P.log_ndtr(-z)
+
+    @staticmethod
+    def mean(mu: Node, sigma: Node) -> Node:
+        return mu
+
+    @staticmethod
+    def information(mu: Node, sigma: Node) -> Information:
+        return {(0, 0): 1 / P.square(sigma), (1, 1): 2 / P.square(sigma)}
+
+
+@distribution
+class GeneralizedNormal(Family):
+    parameters = {"mean": REAL, "alpha": POSITIVE, "beta": POSITIVE}
+
+    @staticmethod
+    def log_density(x: Node, mean: Node, alpha: Node, beta: Node) -> Node:
+        return (P.log(beta / (2 * alpha)) - P.lgamma(1 / beta)) - P.power(folded(x - mean) / alpha, beta)
+
+    @staticmethod
+    def log_tails(x: Node, mean: Node, alpha: Node, beta: Node) -> Tails:
+        return symmetric(x - mean, P.log(0.5 * P.gammaincc(1 / beta, P.power(folded(x - mean) / alpha, beta))))
+
+    @staticmethod
+    def mean(mean: Node, alpha: Node, beta: Node) -> Node:
+        return mean
+
+
+@distribution
+class Cauchy(Family):
+    parameters = {"location": REAL, "scale": POSITIVE}
+    decays = True
+
+    @staticmethod
+    def log_density(x: Node, location: Node, scale: Node) -> Node:
+        return -P.log1p(P.square((x - location) / scale)) - P.log(math.pi * scale)
+
+    @staticmethod
+    def log_tails(x: Node, location: Node, scale: Node) -> Tails:
+        return P.log(P.atan2(scale, location - x) / math.pi), P.log(P.atan2(scale, x - location) / math.pi)
+
+    @staticmethod
+    def information(location: Node, scale: Node) -> Information:
+        return {(0, 0): 0.5 / P.square(scale), (1, 1): 0.5 / P.square(scale)}
+
+
+@distribution
+class StudentT(Family):
+    parameters = {"nu": POSITIVE}
+    decays = True
+
+    @staticmethod
+    def log_density(x: Node, nu: Node) -> Node:
+        finite = (P.log_rising(nu / 2, P.constant(0.5)) - P.LOG_ROOT_2PI) - (nu + 1) / 2 * P.log1p(P.square(x) / nu)
+        return P.where(P.isinf(nu), P.normal_log_density(x), finite)
+
+    @staticmethod
+    def log_tails(x: Node, nu: Node) -> Tails:
+        return symmetric(x, P.log(0.5 * P.betainc(nu / 2, 0.5, nu / (nu + P.square(x)))))
+
+
+@distribution
+class Logistic(Family):
+    parameters = {"mu": REAL, "s": POSITIVE}
+    decays = True
+
+    @staticmethod
+    def log_density(x: Node, mu: Node, s: Node) -> Node:
+        z = (x - mu) / s
+        return P.log_sigmoid(z) + P.log_sigmoid(-z) - P.log(s)
+
+    @staticmethod
+    def log_tails(x: Node, mu: Node, s: Node) -> Tails:
+        return P.log_sigmoid((x - mu) / s), P.log_sigmoid(-((x - mu) / s))
+
+    @staticmethod
+    def mean(mu: Node, s: Node) -> Node:
+        return mu
+
+    @staticmethod
+    def information(mu: Node, s: Node) -> Information:
+        return {(0, 0): 1 / 3 / P.square(s), (1, 1): (3 + math.pi**2) / 9 / P.square(s)}
+
+
+@distribution
+class LogNormal(Family):
+    parameters = {"mu": REAL, "sigma": POSITIVE}
+    support = POSREALS
+    information = Normal.information
+
+    @staticmethod
+    def log_density(x: Node, mu: Node, sigma: Node) -> Node:
+        return Normal.log_density(P.log(x), mu, sigma) - P.log(x)
+
+    @staticmethod
+    def log_tails(x: Node, mu: Node, sigma: Node) -> Tails:
+        return Normal.log_tails(P.log(x), mu, sigma)
+
+    @staticmethod
+    def mean(mu: Node, sigma: Node) -> Node:
+        return P.exp(mu + P.square(sigma) / 2)
+
+
+@distribution
+class Exponential(Family):
+    parameters = {"rate": POSITIVE}
+    support = NONNEGREALS
+    decays = True
+
+    @staticmethod
+    def log_density(x: Node, rate: Node) -> Node:
+        return P.log(rate) - rate * x
+
+    @staticmethod
+    def log_tails(x: Node, rate: Node) -> Tails:
+        return from_log_survival(-rate * x)
+
+    @staticmethod
+    def mean(rate: Node) -> Node:
+        return 1 / rate
+
+    @staticmethod
+    def information(rate: Node) -> Information:
+        return {(0, 0): 1 / P.square(rate)}
+
+
+@distribution
+class Gamma(Family):
+    parameters = {"shape": POSITIVE, "rate": POSITIVE}
+    support = NONNEGREALS
+
+    @staticmethod
+    def log_density(x: Node, shape: Node, rate: Node) -> Node:
+        return (shape * P.log(rate) - P.lgamma(shape)) + (P.xlogy(shape - 1, x) - rate * x)
+
+    @staticmethod
+    def log_tails(x: Node, shape: Node, rate: Node) -> Tails:
+        return P.log(P.gammainc(shape, rate * x)), P.log(P.gammaincc(shape, rate * x))
+
+    @staticmethod
+    def mean(shape: Node, rate: Node) -> Node:
+        return shape / rate
+
+    @staticmethod
+    def information(shape: Node, rate: Node) -> Information:
+        return {(0, 0): P.polygamma(1, shape), (0, 1): -1 / rate, (1, 1): shape / P.square(rate)}
+
+
+@distribution
+class Weibull(Family):
+    parameters = {"shape": POSITIVE, "scale": POSITIVE}
+    support = NONNEGREALS
+
+    @staticmethod
+    def log_density(x: Node, shape: Node, scale: Node) -> Node:
+        return P.log(shape / scale) + P.xlogy(shape - 1, x / scale) - P.power(x / scale, shape)
+
+    @staticmethod
+    def log_tails(x: Node, shape: Node, scale: Node) -> Tails:
+        return from_log_survival(-P.power(x / scale, shape))
+
+    @staticmethod
+    def mean(shape: Node, scale: Node) -> Node:
+        return scale * P.gamma(1 + 1 / shape)
+
+
+@distribution
+class Pareto(Family):
+    parameters = {"shape": POSITIVE, "scale": POSITIVE}
+    decays = True
+
+    @staticmethod
+    def support(shape: Node, scale: Node) -> Box:
+        return interval(scale, math.inf)
+
+    @staticmethod
+    def log_density(x: Node, shape: Node, scale: Node) -> Node:
+        return (P.log(shape) + shape * P.log(scale)) - (shape + 1) * P.log(x)
+
+    @staticmethod
+    def log_tails(x: Node, shape: Node, scale: Node) -> Tails:
+        return from_log_survival(shape * P.log(scale / x))
+
+    @staticmethod
+    def mean(shape: Node, scale: Node) -> Node:
+        return P.where(shape > 1, shape * scale / (shape - 1), math.inf)
+
+
+@distribution
+class InverseGamma(Family):
+    parameters = {"shape": POSITIVE, "scale": POSITIVE}
+    support = POSREALS
+    information = Gamma.information
+    decays = True
+
+    @staticmethod
+    def log_density(x: Node, shape: Node, scale: Node) -> Node:
+        return (shape * P.log(scale) - P.lgamma(shape)) - (shape + 1) * P.log(x) - scale * (1 / x)
+
+    @staticmethod
+    def log_tails(x: Node, shape: Node, scale: Node) -> Tails:
+        below, above = Gamma.log_tails(1 / x, shape, scale)
+        return above, below
+
+    @staticmethod
+    def mean(shape: Node, scale: Node) -> Node:
+        return P.where(shape > 1, scale / (shape - 1), math.inf)
+
+
+@distribution
+class Beta(Family):
+    parameters = {"alpha": POSITIVE, "beta": POSITIVE}
+    support = UNITINTERVAL
+    decays = True
+
+    @staticmethod
+    def log_density(x: Node, alpha: Node, beta: Node) -> Node:
+        return P.xlogy(alpha - 1, x) + P.xlog1py(beta - 1, -x) - P.log_beta(alpha, beta)
+
+    @staticmethod
+    def log_tails(x: Node, alpha: Node, beta: Node) -> Tails:
+        return P.log(P.betainc(alpha, beta, x)), P.log(P.betainc(beta, alpha, 1 - x))
+
+    @staticmethod
+    def mean(alpha: Node, beta: Node) -> Node:
+        return alpha / (alpha + beta)
+
+    @staticmethod
+    def information(alpha: Node, beta: Node) -> Information:
+        both = P.polygamma(1, alpha + beta)
+        return {(0, 0): P.polygamma(1, alpha) - both, (0, 1): -both, (1, 1): P.polygamma(1, beta) - both}
+
+
+@distribution
+class ChiSquared(Family):
+    parameters = {"k": POSITIVE}
+    support = NONNEGREALS
+
+    @staticmethod
+    def log_density(x: Node, k: Node) -> Node:
+        return Gamma.log_density(x, k / 2, P.constant(0.5))
+
+    @staticmethod
+    def log_tails(x: Node, k: Node) -> Tails:
+        return Gamma.log_tails(x, k / 2, P.constant(0.5))
+
+    @staticmethod
+    def mean(k: Node) -> Node:
+        return k
+
+
+@distribution
+class Laplace(Family):
+    parameters = {"location": REAL, "scale": POSITIVE}
+    decays = True
+
+    @staticmethod
+    def log_density(x: Node, location: Node, scale: Node) -> Node:
+        return -P.log(2 * scale) - P.absolute(x - location) / scale
+
+    @staticmethod
+    def log_tails(x: Node, location: Node, scale: Node) -> Tails:
+        return symmetric(x - location, -folded(x - location) / scale - math.log(2))
+
+    @staticmethod
+    def mean(location: Node, scale: Node) -> Node:
+        return location
+
+    @staticmethod
+    def information(location: Node, scale: Node) -> Information:
+        return {(0, 0): 1 / P.square(scale), (1, 1): 1 / P.square(scale)}

@@ -1,0 +1,85 @@
+"""Lebesgue, counting and point measures."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+from functools import reduce
+
+import numpy as np
+
+from flatppl import program as P
+from flatppl.measures.base import Mass, Measure, Term
+from flatppl.program import Kind, Node
+from flatppl.values.data import Value, nodes_of
+from flatppl.values.sets import ArraySet, Box, Set, intersection, singleton, type_of
+
+
+def indicator(condition: Node) -> Term:
+    """The term that is 0 where `condition` holds and minus infinity elsewhere."""
+    return Term(P.where(condition, 0.0, -math.inf))
+
+
+def _is_bounded(part: ArraySet) -> bool:
+    if not isinstance(part, Box):
+        return bool(np.isfinite(part.log_volume().value))
+    ends = [end.value for end in (part.low, part.high)]
+    return not any(end is not None and np.isinf(end).any() for end in ends)
+
+
+def is_bounded(region: Set) -> bool:
+    """Whether no bound is known to be infinite."""
+    return bool(region.parts()) and all(_is_bounded(part) for part in region.parts())
+
+
+@dataclass(eq=False)
+class Flat(Measure):
+    """Density 1 on a set: Lebesgue measure, or counting measure on a set of integers."""
+
+    region: Set
+    name = "a Lebesgue or counting measure"
+
+    @property
+    def mass(self) -> Mass:
+        return Mass.FINITE if is_bounded(self.region) else Mass.LOCALLY_FINITE
+
+    def support(self, at: Value | None = None) -> Set:
+        return self.region
+
+    def terms(self, x: Value) -> list[Term]:
+        return [indicator(self.region.contains(self.region.conform(x, "the point")))]
+
+    def log_mass(self) -> Node:
+        return self.region.log_volume()
+
+    def log_mass_within(self, region: Set) -> Node:
+        if not all(isinstance(part, Box) for part in (*self.region.parts(), *region.parts())):
+            return super().log_mass_within(region)
+        return intersection(self.region, region).log_volume()
+
+
+def counting(region: Set) -> Flat:
+    return Flat(region.map_boxes(lambda box: replace(box, kind=min(box.kind, Kind.INT))))
+
+
+@dataclass(eq=False)
+class Dirac(Measure):
+    value: Value
+    name = "`Dirac`"
+
+    @property
+    def mass(self) -> Mass:
+        return Mass.NORMALIZED
+
+    def support(self, at: Value | None = None) -> Set:
+        return singleton(self.value)
+
+    def terms(self, x: Value) -> list[Term]:
+        pairs = zip(nodes_of(type_of(self.value).conform(x, "a point of `Dirac`")), nodes_of(self.value), strict=True)
+        return [indicator(reduce(P.logical_and, [P.all_of(P.equal(a, b)) for a, b in pairs], P.constant(True)))]
+
+    def log_mass_within(self, region: Set) -> Node:
+        return indicator(region.contains(self.value)).log_density
+
+    def reference(self) -> tuple[object, ...]:
+        return ("counting",) * len(nodes_of(self.value))

@@ -1,0 +1,165 @@
+"""Measures that change another's mass: weights, truncation and normalisation."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from flatppl import program as P
+from flatppl.errors import CompilationError
+from flatppl.measures.base import Mass, Measure, Term
+from flatppl.measures.fundamental import indicator, is_bounded
+from flatppl.program import Node
+from flatppl.values.data import Value
+from flatppl.values.sets import Box, Set, intersection
+
+
+@dataclass(eq=False)
+class Derived(Measure):
+    """A measure on the space of `base`, with a density against it."""
+
+    base: Measure
+
+    def support(self, at: Value | None = None) -> Set:
+        return self.base.support(at)
+
+    def reference(self) -> tuple[object, ...]:
+        return self.base.reference()
+
+
+@dataclass(eq=False)
+class Scaled(Derived):
+    """A constant multiple. `weight` is kept as the model wrote it, for the proof that a mixture has mass 1."""
+
+    weight: Node
+    name = "a weighted measure"
+
+    @property
+    def mass(self) -> Mass:
+        if self.weight.value is not None and self.weight.value in (0, 1):
+            return self.base.mass if self.weight.value else Mass.NULL
+        return Mass.FINITE if self.base.mass == Mass.NORMALIZED else self.base.mass
+
+    def terms(self, x: Value) -> list[Term]:
+        return [*self.base.terms(x), Term(P.log(self.weight))]
+
+    def log_mass(self) -> Node:
+        return P.log(self.weight) + self.base.log_mass()
+
+    def total_mass(self) -> Node:
+        return self.weight * self.base.total_mass()
+
+    def log_mass_within(self, region: Set) -> Node:
+        return P.log(self.weight) + self.base.log_mass_within(region)
+
+    def split_weight(self) -> tuple[Node, Measure]:
+        if self.weight.op is P.exp:  # a log weight stays one, where it cannot underflow
+            return P.constant(1.0), self
+        inner, rest = self.base.split_weight()
+        return self.weight * inner, rest
+
+
+@dataclass(eq=False)
+class LogScaled(Derived):
+    """A constant multiple, given by its logarithm."""
+
+    log_weight: Node
+    name = "a weighted measure"
+
+    @property
+    def mass(self) -> Mass:
+        return Mass.FINITE if self.base.mass == Mass.NORMALIZED else self.base.mass
+
+    def terms(self, x: Value) -> list[Term]:
+        return [*self.base.terms(x), Term(self.log_weight)]
+
+    def log_mass(self) -> Node:
+        return self.log_weight + self.base.log_mass()
+
+    def log_mass_within(self, region: Set) -> Node:
+        return self.log_weight + self.base.log_mass_within(region)
+
+
+@dataclass(eq=False)
+class Weighted(Derived):
+    """`base` times a function of the variate, whose logarithm `weight` gives as terms."""
+
+    weight: Callable[[Value], list[Term]]
+    name = "a measure weighted by a function"
+
+    @property
+    def mass(self) -> Mass:
+        return Mass.NULL if self.base.mass == Mass.NULL else Mass.UNKNOWN
+
+    def terms(self, x: Value) -> list[Term]:
+        return [*self.base.terms(x), *self.weight(x)]
+
+
+@dataclass(eq=False)
+class Truncated(Derived):
+    region: Set
+    name = "a truncated measure"
+
+    @property
+    def mass(self) -> Mass:
+        if self.base.mass <= Mass.FINITE:
+            return Mass.FINITE if self.base.mass else Mass.NULL
+        return Mass.FINITE if self.base.mass == Mass.LOCALLY_FINITE and is_bounded(self.region) else Mass.UNKNOWN
+
+    def support(self, at: Value | None = None) -> Set:
+        return intersection(self.base.support(at), self.region)
+
+    def terms(self, x: Value) -> list[Term]:
+        return [*self.base.terms(x), indicator(self.region.contains(x))]
+
+    def log_mass(self) -> Node:
+        return self.base.log_mass_within(self.region)
+
+    def log_mass_within(self, region: Set) -> Node:
+        if not all(isinstance(part, Box) for part in (*self.region.parts(), *region.parts())):
+            return super().log_mass_within(region)
+        return self.base.log_mass_within(intersection(self.region, region))
+
+    def split_weight(self) -> tuple[Node, Measure]:
+        weight, rest = self.base.split_weight()
+        return weight, self if rest is self.base else Truncated(rest, self.region)
+
+    def total_mass(self) -> Node:
+        weight, rest = self.split_weight()
+        return weight * P.exp(rest.log_mass())
+
+
+@dataclass(eq=False)
+class Normalized(Derived):
+    name = "a normalised measure"
+
+    @property
+    def mass(self) -> Mass:
+        return Mass.NORMALIZED
+
+    def _log_normalizer(self) -> Node:
+        log_mass = self.base.log_mass()
+        return P.valid_if(P.isfinite(log_mass), log_mass)
+
+    def terms(self, x: Value) -> list[Term]:
+        # The terms of `base` no longer describe the law of the point, so they lose their family.
+        plain = [Term(term.log_density, origin=term.origin, latents=term.latents) for term in self.base.terms(x)]
+        return [*plain, Term(-self._log_normalizer())]
+
+    def log_mass_within(self, region: Set) -> Node:
+        return self.base.log_mass_within(region) - self._log_normalizer()
+
+
+def normalized(measure: Measure) -> Measure:
+    while isinstance(measure, Scaled | LogScaled) and measure.mass != Mass.NULL:
+        if (measure.weight if isinstance(measure, Scaled) else measure.log_weight).value is None:
+            break  # it may be invalid at run time
+        if isinstance(measure, Scaled) and not 0 < measure.weight.value < math.inf:
+            break
+        measure = measure.base
+    if measure.mass in (Mass.NULL, Mass.LOCALLY_FINITE):
+        raise CompilationError(
+            f"{measure.name} has {'zero' if measure.mass == Mass.NULL else 'infinite'} mass, so it cannot be normalised"
+        )
+    return measure if measure.mass == Mass.NORMALIZED else Normalized(measure)

@@ -1,0 +1,80 @@
+"""The special functions that the built-in distributions need."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from flatppl.program.elementwise import INF, Elementwise, exp, expm1, log, log1p, special, square, where, xlog1py, xlogy
+from flatppl.program.node import Node, Operand, constant
+
+LOG_ROOT_2PI = 0.5 * math.log(2 * math.pi)
+
+
+def normal_log_density(z: Node) -> Node:
+    return -0.5 * square(z) - LOG_ROOT_2PI
+
+
+def _log_ndtr(xp: Any, x: Any) -> Any:
+    if xp is np:
+        return special(xp).log_ndtr(x)
+    # JAX's own loses digits in the upper tail, and in the lower one with its default series.
+    return xp.where(x > 0, xp.log1p(-special(xp).ndtr(-x)), special(xp).log_ndtr(x, series_order=10))
+
+
+def _polygamma(xp: Any, order: Any, x: Any) -> Any:
+    return special(xp).polygamma(order.astype(np.int32), x)[()]
+
+
+lgamma = Elementwise("lgamma", "special.gammaln", lambda x, y: [digamma(x)])
+digamma: Elementwise = Elementwise("digamma", "special.digamma", lambda x, y: [polygamma(1, x)])
+polygamma: Elementwise = Elementwise(
+    "polygamma", _polygamma, lambda n, x, y: (None, polygamma(n + 1, x)), derivative="ours"
+)
+gamma = Elementwise("gamma", "special.gamma", lambda x, y: [y * digamma(x)])
+ndtr = Elementwise("ndtr", "special.ndtr", lambda x, y: [exp(normal_log_density(x))], image=(0.0, 1.0))
+ndtri = Elementwise("ndtri", "special.ndtri", lambda p, y: [exp(-normal_log_density(y))], derivative="ours")
+log_ndtr = Elementwise(
+    "log_ndtr", _log_ndtr, lambda x, y: [exp(normal_log_density(x) - y)], image=(-INF, 0.0), derivative="ours"
+)
+#: The regularised incomplete gamma and beta functions.
+gammainc = Elementwise(
+    "gammainc", "special.gammainc", lambda a, x, y: (NotImplemented, exp(xlogy(a - 1, x) - x - lgamma(a)))
+)
+gammaincc = Elementwise(
+    "gammaincc", "special.gammaincc", lambda a, x, y: (NotImplemented, -exp(xlogy(a - 1, x) - x - lgamma(a)))
+)
+betainc = Elementwise(
+    "betainc",
+    "special.betainc",
+    lambda a, b, x, y: (NotImplemented, NotImplemented, exp(xlogy(a - 1, x) + xlog1py(b - 1, -x) - log_beta(a, b))),
+)
+
+
+def log_beta(a: Operand, b: Operand) -> Node:
+    return lgamma(a) + lgamma(b) - lgamma(constant(a) + b)
+
+
+def log_one_minus_exp(x: Node) -> Node:
+    """`log(1 - exp(x))` for `x <= 0`."""
+    return where(x > -math.log(2), log(-expm1(x)), log1p(-exp(x)))
+
+
+def stirling_remainder(x: Node) -> Node:
+    """`lgamma(x + 1) - (x + 1/2) log(x) + x - log(2 pi) / 2`, by its series: exact to rounding from 30 up."""
+    t = 1 / square(x)
+    return (1 / 12 - t * (1 / 360 - t * (1 / 1260 - t / 1680))) / x
+
+
+def saturated_poisson(count: Node) -> Node:
+    """The Poisson log mass of `count` at the rate `count`."""
+    large = -0.5 * log(count) - LOG_ROOT_2PI - stirling_remainder(count)
+    return where(count < 30, xlogy(count, count) - count - lgamma(count + 1), large)
+
+
+def log_rising(x: Node, count: Node) -> Node:
+    """`lgamma(x + count) - lgamma(x) - count log(x)`, which tends to 0 as `x` grows, without cancellation."""
+    large = (x + count - 0.5) * log1p(count / x) - count + (stirling_remainder(x + count) - stirling_remainder(x))
+    return where(x < 30, lgamma(x + count) - lgamma(x) - count * log(x), large)

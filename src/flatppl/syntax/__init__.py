@@ -1,0 +1,1 @@
+"""FlatPPL text to a tree with source spans."""

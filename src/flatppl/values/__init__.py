@@ -1,0 +1,1 @@
+"""What FlatPPL expressions evaluate to: data, sets and callables, with program nodes for numbers."""
