@@ -7,8 +7,10 @@ derivative. Everything else is an expression over the primitives.
 from flatppl.program import identities as identities
 from flatppl.program.batching import *  # noqa: F403
 from flatppl.program.elementwise import *  # noqa: F403
+from flatppl.program.incomplete import *  # noqa: F403
 from flatppl.program.linear import *  # noqa: F403
 from flatppl.program.matrices import *  # noqa: F403
+from flatppl.program.modified_bessel import *  # noqa: F403
 from flatppl.program.node import *  # noqa: F403
 from flatppl.program.ranges import *  # noqa: F403
 from flatppl.program.reductions import *  # noqa: F403

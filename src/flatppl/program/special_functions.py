@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import math
+from importlib import import_module
 from typing import Any
 
 import numpy as np
 
-from flatppl.program.elementwise import INF, Elementwise, exp, expm1, log, log1p, special, square, where, xlog1py, xlogy
+from flatppl.program.elementwise import INF, Elementwise, exp, expm1, log, log1p, special, square, where, xlogy
 from flatppl.program.node import Node, Operand, constant
 
 LOG_ROOT_2PI = 0.5 * math.log(2 * math.pi)
@@ -25,7 +26,19 @@ def _log_ndtr(xp: Any, x: Any) -> Any:
 
 
 def _polygamma(xp: Any, order: Any, x: Any) -> Any:
-    return special(xp).polygamma(order.astype(np.int32), x)[()]
+    def plain(x: Any) -> Any:
+        return special(xp).polygamma(order.astype(np.int32), x)
+
+    def reflected(x: Any) -> Any:
+        # JAX's own is wrong below -9, and SciPy's loses digits there and takes a step for each integer.
+        negative, sign = x < 0, 2 * (order % 2) - 1
+        right, left, beyond = plain(xp.stack([xp.where(negative, x - xp.floor(x), x), xp.ceil(x) - x, 1 + abs(x)]))
+        return xp.where(negative, (right + sign * left) - sign * beyond, right)
+
+    order, x = xp.broadcast_arrays(order, x)
+    if xp is np:
+        return (reflected if (x < 0).any() else plain)(x)[()]
+    return import_module("jax.lax").cond((x < 0).any(), reflected, plain, x)
 
 
 lgamma = Elementwise("lgamma", "special.gammaln", lambda x, y: [digamma(x)])
@@ -39,22 +52,13 @@ ndtri = Elementwise("ndtri", "special.ndtri", lambda p, y: [exp(-normal_log_dens
 log_ndtr = Elementwise(
     "log_ndtr", _log_ndtr, lambda x, y: [exp(normal_log_density(x) - y)], image=(-INF, 0.0), derivative="ours"
 )
-#: The regularised incomplete gamma and beta functions.
-gammainc = Elementwise(
-    "gammainc", "special.gammainc", lambda a, x, y: (NotImplemented, exp(xlogy(a - 1, x) - x - lgamma(a)))
-)
-gammaincc = Elementwise(
-    "gammaincc", "special.gammaincc", lambda a, x, y: (NotImplemented, -exp(xlogy(a - 1, x) - x - lgamma(a)))
-)
-betainc = Elementwise(
-    "betainc",
-    "special.betainc",
-    lambda a, b, x, y: (NotImplemented, NotImplemented, exp(xlogy(a - 1, x) + xlog1py(b - 1, -x) - log_beta(a, b))),
-)
 
 
 def log_beta(a: Operand, b: Operand) -> Node:
-    return lgamma(a) + lgamma(b) - lgamma(constant(a) + b)
+    """Without the cancellation of `lgamma(b) - lgamma(a + b)` at a large `b`."""
+    ordered = constant(a) < b
+    small, large = where(ordered, a, b), where(ordered, b, a)
+    return lgamma(small) - small * log(large) - log_rising(large, small)
 
 
 def log_one_minus_exp(x: Node) -> Node:
