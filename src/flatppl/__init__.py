@@ -14,9 +14,14 @@ from flatppl.measures.base import Integration
 if TYPE_CHECKING:
     from flatppl.api.compiled import CompiledFunction
     from flatppl.api.transformed import TransformedFunction
+    from flatppl.importers.pyhf_module import from_pyhf
 
 #: The names whose modules are slow to import.
-_LATE = {"CompiledFunction": "api.compiled", "TransformedFunction": "api.transformed"}
+_LATE = {
+    "from_pyhf": "importers.pyhf_module",
+    "CompiledFunction": "api.compiled",
+    "TransformedFunction": "api.transformed",
+}
 
 __all__ = [
     "CompilationError",
@@ -27,6 +32,7 @@ __all__ = [
     "Module",
     "TransformedFunction",
     "flatppl",
+    "from_pyhf",
     "load",
 ]
 
