@@ -5,8 +5,11 @@ from __future__ import annotations
 import math
 
 from flatppl import program as P
+from flatppl.measures import variates
 from flatppl.measures.family import POSITIVE, REAL, Family, distribution
+from flatppl.measures.quantiles import normal_point
 from flatppl.program import Node
+from flatppl.program.random import Key
 from flatppl.values.sets import NONNEGREALS, POSREALS, UNITINTERVAL, Box, interval
 
 Tails = tuple[Node, Node]
@@ -26,6 +29,15 @@ def symmetric(z: Node, log_outer_tail: Node) -> Tails:
 def folded(z: Node) -> Node:
     """`abs(z)`, with the slope at 0 that `symmetric` needs."""
     return P.where(z < 0, -z, z)
+
+
+def mirrored(upper: Node, scale: P.Operand) -> Node:
+    """Turns a point of a symmetric law's lower tail into that of the upper one."""
+    return P.where(upper, -P.constant(scale), scale)
+
+
+def exponential_point(log_p: Node, upper: Node) -> Node:
+    return -P.where(upper, log_p, P.log_one_minus_exp(log_p))
 
 
 @distribution
@@ -50,6 +62,14 @@ class Normal(Family):
     def information(mu: Node, sigma: Node) -> Information:
         return {(0, 0): 1 / P.square(sigma), (1, 1): 2 / P.square(sigma)}
 
+    @staticmethod
+    def tail_point(log_p: Node, upper: Node, mu: Node, sigma: Node) -> Node:
+        return mu + mirrored(upper, sigma) * normal_point(log_p)
+
+    @staticmethod
+    def sample(key: Key, mu: Node, sigma: Node) -> Node:
+        return mu + sigma * key.normal()
+
 
 @distribution
 class GeneralizedNormal(Family):
@@ -61,11 +81,17 @@ class GeneralizedNormal(Family):
 
     @staticmethod
     def log_tails(x: Node, mean: Node, alpha: Node, beta: Node) -> Tails:
-        return symmetric(x - mean, P.log(0.5 * P.gammaincc(1 / beta, P.power(folded(x - mean) / alpha, beta))))
+        return symmetric(x - mean, P.log_gammaincc(1 / beta, P.power(folded(x - mean) / alpha, beta)) - math.log(2))
 
     @staticmethod
     def mean(mean: Node, alpha: Node, beta: Node) -> Node:
         return mean
+
+    @staticmethod
+    def sample(key: Key, mean: Node, alpha: Node, beta: Node) -> Node:
+        return mean + mirrored(key.branch("sign").uniform() < 0.5, alpha) * P.exp(
+            variates.log_gamma(key, 1 / beta) / beta
+        )
 
 
 @distribution
@@ -85,6 +111,11 @@ class Cauchy(Family):
     def information(location: Node, scale: Node) -> Information:
         return {(0, 0): 0.5 / P.square(scale), (1, 1): 0.5 / P.square(scale)}
 
+    @staticmethod
+    def tail_point(log_p: Node, upper: Node, location: Node, scale: Node) -> Node:
+        z = P.where(log_p < -math.log(2), -1 / P.tan(math.pi * P.exp(log_p)), -1 / P.tan(math.pi * P.expm1(log_p)))
+        return location + mirrored(upper, scale) * z
+
 
 @distribution
 class StudentT(Family):
@@ -99,6 +130,11 @@ class StudentT(Family):
     @staticmethod
     def log_tails(x: Node, nu: Node) -> Tails:
         return symmetric(x, P.log(0.5 * P.betainc(nu / 2, 0.5, nu / (nu + P.square(x)))))
+
+    @staticmethod
+    def sample(key: Key, nu: Node) -> Node:
+        stretch = P.exp(0.5 * (P.log(nu / 2) - variates.log_gamma(key, P.where(P.isinf(nu), 1.0, nu / 2))))
+        return key.branch("normal").normal() * P.where(P.isinf(nu), 1.0, stretch)
 
 
 @distribution
@@ -123,6 +159,10 @@ class Logistic(Family):
     def information(mu: Node, s: Node) -> Information:
         return {(0, 0): 1 / 3 / P.square(s), (1, 1): (3 + math.pi**2) / 9 / P.square(s)}
 
+    @staticmethod
+    def tail_point(log_p: Node, upper: Node, mu: Node, s: Node) -> Node:
+        return mu + mirrored(upper, s) * (log_p - P.log_one_minus_exp(log_p))
+
 
 @distribution
 class LogNormal(Family):
@@ -141,6 +181,10 @@ class LogNormal(Family):
     @staticmethod
     def mean(mu: Node, sigma: Node) -> Node:
         return P.exp(mu + P.square(sigma) / 2)
+
+    @staticmethod
+    def tail_point(log_p: Node, upper: Node, mu: Node, sigma: Node) -> Node:
+        return P.exp(Normal.tail_point(log_p, upper, mu, sigma))
 
 
 @distribution
@@ -165,6 +209,10 @@ class Exponential(Family):
     def information(rate: Node) -> Information:
         return {(0, 0): 1 / P.square(rate)}
 
+    @staticmethod
+    def tail_point(log_p: Node, upper: Node, rate: Node) -> Node:
+        return exponential_point(log_p, upper) / rate
+
 
 @distribution
 class Gamma(Family):
@@ -177,7 +225,7 @@ class Gamma(Family):
 
     @staticmethod
     def log_tails(x: Node, shape: Node, rate: Node) -> Tails:
-        return P.log(P.gammainc(shape, rate * x)), P.log(P.gammaincc(shape, rate * x))
+        return P.log_gamma_tails(shape, rate * x)
 
     @staticmethod
     def mean(shape: Node, rate: Node) -> Node:
@@ -186,6 +234,10 @@ class Gamma(Family):
     @staticmethod
     def information(shape: Node, rate: Node) -> Information:
         return {(0, 0): P.polygamma(1, shape), (0, 1): -1 / rate, (1, 1): shape / P.square(rate)}
+
+    @staticmethod
+    def sample(key: Key, shape: Node, rate: Node) -> Node:
+        return P.exp(variates.log_gamma(key, shape)) / rate
 
 
 @distribution
@@ -204,6 +256,10 @@ class Weibull(Family):
     @staticmethod
     def mean(shape: Node, scale: Node) -> Node:
         return scale * P.gamma(1 + 1 / shape)
+
+    @staticmethod
+    def tail_point(log_p: Node, upper: Node, shape: Node, scale: Node) -> Node:
+        return scale * P.power(exponential_point(log_p, upper), 1 / shape)
 
 
 @distribution
@@ -227,6 +283,10 @@ class Pareto(Family):
     def mean(shape: Node, scale: Node) -> Node:
         return P.where(shape > 1, shape * scale / (shape - 1), math.inf)
 
+    @staticmethod
+    def tail_point(log_p: Node, upper: Node, shape: Node, scale: Node) -> Node:
+        return scale * P.exp(exponential_point(log_p, upper) / shape)
+
 
 @distribution
 class InverseGamma(Family):
@@ -248,6 +308,10 @@ class InverseGamma(Family):
     def mean(shape: Node, scale: Node) -> Node:
         return P.where(shape > 1, scale / (shape - 1), math.inf)
 
+    @staticmethod
+    def sample(key: Key, shape: Node, scale: Node) -> Node:
+        return scale * P.exp(-variates.log_gamma(key, shape))
+
 
 @distribution
 class Beta(Family):
@@ -261,7 +325,7 @@ class Beta(Family):
 
     @staticmethod
     def log_tails(x: Node, alpha: Node, beta: Node) -> Tails:
-        return P.log(P.betainc(alpha, beta, x)), P.log(P.betainc(beta, alpha, 1 - x))
+        return P.log_beta_tails(alpha, beta, x)
 
     @staticmethod
     def mean(alpha: Node, beta: Node) -> Node:
@@ -271,6 +335,10 @@ class Beta(Family):
     def information(alpha: Node, beta: Node) -> Information:
         both = P.polygamma(1, alpha + beta)
         return {(0, 0): P.polygamma(1, alpha) - both, (0, 1): -both, (1, 1): P.polygamma(1, beta) - both}
+
+    @staticmethod
+    def sample(key: Key, alpha: Node, beta: Node) -> Node:
+        return P.sigmoid(variates.log_gamma(key.branch(0), alpha) - variates.log_gamma(key.branch(1), beta))
 
 
 @distribution
@@ -289,6 +357,10 @@ class ChiSquared(Family):
     @staticmethod
     def mean(k: Node) -> Node:
         return k
+
+    @staticmethod
+    def sample(key: Key, k: Node) -> Node:
+        return Gamma.sample(key, k / 2, P.constant(0.5))
 
 
 @distribution
@@ -311,3 +383,8 @@ class Laplace(Family):
     @staticmethod
     def information(location: Node, scale: Node) -> Information:
         return {(0, 0): 1 / P.square(scale), (1, 1): 1 / P.square(scale)}
+
+    @staticmethod
+    def tail_point(log_p: Node, upper: Node, location: Node, scale: Node) -> Node:
+        z = P.where(log_p < -math.log(2), log_p + math.log(2), -P.log_one_minus_exp(log_p) - math.log(2))
+        return location + mirrored(upper, scale) * z

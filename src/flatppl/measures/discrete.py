@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import numpy as np
+
 from flatppl import program as P
+from flatppl.measures import variates
 from flatppl.measures.continuous import Beta, Gamma, Information, Tails, from_log_survival
 from flatppl.measures.family import COUNT, NONNEGATIVE, POSITIVE, PROBABILITY, SIMPLEX, Domain, Family, distribution
 from flatppl.program import Kind, Node
+from flatppl.program.random import Key
 from flatppl.values.sets import BOOLEANS, NONNEGINTEGERS, Box, interval
 
 
@@ -31,6 +35,10 @@ class Bernoulli(Family):
     def information(p: Node) -> Information:
         return {(0, 0): _inverse(p * (1 - p))}
 
+    @staticmethod
+    def sample(key: Key, p: Node) -> Node:
+        return key.uniform() < p
+
 
 @distribution
 class Categorical0(Family):
@@ -44,6 +52,14 @@ class Categorical0(Family):
     def log_density(k: Node, p: Node) -> Node:
         return P.log(P.take(p, P.minimum(P.maximum(k, 0), p.size - 1)))
 
+    @staticmethod
+    def sample(key: Key, p: Node) -> Node:
+        return variates.categorical(key, p)
+
+    @staticmethod
+    def mean(p: Node) -> Node:
+        return P.total(p * np.arange(p.size))
+
 
 @distribution
 class Categorical(Family):
@@ -56,6 +72,14 @@ class Categorical(Family):
     @staticmethod
     def log_density(k: Node, p: Node) -> Node:
         return Categorical0.log_density(k - 1, p)
+
+    @staticmethod
+    def sample(key: Key, p: Node) -> Node:
+        return variates.categorical(key, p) + 1
+
+    @staticmethod
+    def mean(p: Node) -> Node:
+        return Categorical0.mean(p) + 1
 
 
 @distribution
@@ -83,6 +107,10 @@ class Binomial(Family):
     def information(n: Node, p: Node) -> Information:
         return {(1, 1): n * _inverse(p * (1 - p))}
 
+    @staticmethod
+    def sample(key: Key, n: Node, p: Node) -> Node:
+        return variates.binomial(key, n, p)
+
 
 @distribution
 class Geometric(Family):
@@ -100,6 +128,14 @@ class Geometric(Family):
     @staticmethod
     def mean(p: Node) -> Node:
         return (1 - p) / p
+
+    @staticmethod
+    def sample(key: Key, p: Node) -> Node:
+        return P.floor(P.log(key.uniform()) / P.log1p(-p))
+
+    @staticmethod
+    def information(p: Node) -> Information:
+        return {(0, 0): _inverse(P.square(p) * (1 - p))}
 
 
 @distribution
@@ -120,6 +156,10 @@ class NegativeBinomial2(Family):
     def mean(mu: Node, psi: Node) -> Node:
         return mu
 
+    @staticmethod
+    def sample(key: Key, mu: Node, psi: Node) -> Node:
+        return variates.poisson(key, Gamma.sample(key.branch("rate"), psi, psi / mu))
+
 
 @distribution
 class NegativeBinomial(Family):
@@ -137,6 +177,10 @@ class NegativeBinomial(Family):
     @staticmethod
     def mean(alpha: Node, beta: Node) -> Node:
         return alpha / beta
+
+    @staticmethod
+    def sample(key: Key, alpha: Node, beta: Node) -> Node:
+        return NegativeBinomial2.sample(key, alpha / beta, alpha)
 
 
 @distribution
@@ -160,3 +204,7 @@ class Poisson(Family):
     @staticmethod
     def information(rate: Node) -> Information:
         return {(0, 0): _inverse(rate)}
+
+    @staticmethod
+    def sample(key: Key, rate: Node) -> Node:
+        return variates.poisson(key, rate)

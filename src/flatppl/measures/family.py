@@ -61,6 +61,12 @@ class Family:
     log_density: ClassVar[Callable[..., Node]]
     #: `log_tails(x, *parameters)`: the log masses at or below `x`, and above it.
     log_tails: ClassVar[Callable[..., tuple[Node, Node]] | None] = None
+    #: `tail_point(log_p, upper, *parameters)`: the point with that log mass below it, or above it where `upper`.
+    tail_point: ClassVar[Callable[..., Node] | None] = None
+    #: `quantile(u, *parameters)`, for a family whose quantile has no such form in logs.
+    quantile: ClassVar[Callable[..., Node] | None] = None
+    #: `sample(key, *parameters)`. Without it a scalar is drawn through its quantile, its tails or its density.
+    sample: ClassVar[Callable[..., Node] | None] = None
     #: `mean(*parameters)`.
     mean: ClassVar[Callable[..., Node] | None] = None
     #: `information(*parameters)`: the entries (i, j), i <= j, of the Fisher information that are not zero.
@@ -131,6 +137,19 @@ class Distribution(Measure):
             inside = inside & ~P.any_of(P.isinf(given))
         log_density = P.where(inside, self.family.log_density(point, *self.parameters), -math.inf)
         return [Term(self.guarded(log_density), self.family, self.parameters, point)]
+
+    def log_tails(self, x: Node) -> tuple[Node, Node]:
+        """The log masses at or below `x` and above it, for any real `x`."""
+        support = self.support()
+        if self.family.log_tails is None or not isinstance(support, Box):
+            raise Refusal(f"the distribution function of {self.name} has no closed form")
+        x = x if support.kind == Kind.REAL else P.floor(x)
+        under, over = x <= support.low if support.kind == Kind.REAL else x < support.low, x >= support.high
+        below, above = self.family.log_tails(x, *self.parameters)
+        return (
+            self.guarded(P.where(under, -math.inf, P.where(over, 0.0, below))),
+            self.guarded(P.where(under, 0.0, P.where(over, -math.inf, above))),
+        )
 
     def log_mass_within(self, region: Set) -> Node:
         support = self.support()

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import numpy as np
+
 from flatppl import program as P
 from flatppl.errors import CompilationError
+from flatppl.measures import variates
 from flatppl.measures.family import COUNT, POSITIVE_VECTOR, REAL_MATRIX, REAL_VECTOR, SIMPLEX, Family, distribution
 from flatppl.program import Kind, Node
+from flatppl.program.random import Key
 from flatppl.values.sets import REALS, ArraySet, constrained, interval
 
 
@@ -31,6 +35,10 @@ class MvNormal(Family):
     def mean(mu: Node, cov: Node) -> Node:
         return mu
 
+    @staticmethod
+    def sample(key: Key, mu: Node, cov: Node) -> Node:
+        return mu + P.matmul(P.cholesky(cov), key.over(mu.shape).normal())
+
 
 @distribution
 class Dirichlet(Family):
@@ -47,6 +55,12 @@ class Dirichlet(Family):
     @staticmethod
     def mean(alpha: Node) -> Node:
         return alpha / P.total(alpha)
+
+    @staticmethod
+    def sample(key: Key, alpha: Node) -> Node:
+        logs = variates.for_each(variates.log_gamma, key, alpha)
+        weights = P.exp(logs - P.frozen(P.largest(logs)))
+        return weights / P.total(weights)
 
 
 @distribution
@@ -65,3 +79,13 @@ class Multinomial(Family):
     @staticmethod
     def mean(n: Node, p: Node) -> Node:
         return n * p
+
+    @staticmethod
+    def sample(key: Key, n: Node, p: Node) -> Node:
+        """Each category takes a binomial share of what the earlier ones left."""
+        rest = P.reverse(P.cumsum(P.reverse(p)))
+        left, share, index = P.variable("left"), P.variable("share"), P.variable("category", (), Kind.INT)
+        after = left - variates.binomial(key.at(index), left, share)
+        sequences = [P.where(rest > 0, p / rest, 0.0), P.constant(np.arange(p.size))]
+        (lefts,) = P.scan([left], [share, index], [after], [n], sequences)
+        return P.concatenate([P.expand(n), P.section(lefts, 0, p.size - 1)]) - lefts
