@@ -11,7 +11,7 @@ for _name in ("continuous", "discrete", "multivariate"):
     import_module(f"flatppl.measures.{_name}")
 for _name in ("scalars", "operators", "arrays", "access", "containers", "reductions", "linear_algebra", "binning"):
     import_module(f"{__name__}.{_name}")
-for _name in ("sets", "higher_order", "measure_algebra", "random"):
+for _name in ("sets", "higher_order", "measure_algebra", "dependent_measures", "random"):
     import_module(f"{__name__}.{_name}")
 
 BASE.update({name: constructor(family) for name, family in FAMILIES.items()})

@@ -3,19 +3,25 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 
 from flatppl import program as P
+from flatppl.builtins.binning import checked_edges
 from flatppl.builtins.higher_order import in_one_cell
 from flatppl.builtins.registry import Size, builtin
 from flatppl.errors import CompilationError, quoted
 from flatppl.measures import chains, fundamental, maps, products, sums, weights
-from flatppl.measures.base import Mass, Measure, Term, summed
+from flatppl.measures.base import Mass, Measure, Term, summed, without_latents
+from flatppl.measures.binned import BinnedPoissonProcess as Binned
 from flatppl.measures.likelihood import Likelihood, Observation, Posterior
 from flatppl.program import Kind, Node
 from flatppl.values.cells import Cells
-from flatppl.values.data import Tensor, Value, expect, is_data, length_of, numbers
+from flatppl.values.data import Fields, Tensor, Value, expect, is_data, length_of, numbers
 from flatppl.values.functions import Arguments, Callback, Function, Keywords, operation
-from flatppl.values.sets import Set
+from flatppl.values.sets import RecordSet, Set
+
+#: While a weight is evaluated: the terms of each density that it asks for. They tell which exact rule applies.
+_DENSITIES: ContextVar[dict[Node, list[Term]] | None] = ContextVar("densities", default=None)
 
 
 def lifted(name: str, operands: Sequence[Value], build: Callable[..., Measure]) -> Value:
@@ -74,6 +80,22 @@ def PoissonProcess(intensity: Value) -> Value:
     return lifted("PoissonProcess", [intensity], build)
 
 
+@builtin
+def BinnedPoissonProcess(bins: Value, intensity: Value) -> Value:
+    axes: dict[str | None, Value] = {**bins.fields} if isinstance(bins, Fields) else {None: bins}  # type: ignore[dict-item]
+    edges = {name: checked_edges(numbers(axis, "bin edges", 1, Kind.REAL)) for name, axis in axes.items()}
+
+    def build(measure: Measure) -> Measure:
+        event = measure.support()
+        if (set(event.fields) if isinstance(event, RecordSet) else {None}) != set(edges) or any(
+            part.shape for part in event.parts()
+        ):
+            raise CompilationError("`bins` needs one vector of edges for a scalar event, or for each of its fields")
+        return Binned(edges, measure)
+
+    return lifted("BinnedPoissonProcess", [intensity], build)
+
+
 def _weighted(name: str, weight: Value, base: Value, extra: Arguments, named: Keywords) -> Value:
     def log_of(value: Value) -> Node:
         node = P.cast(numbers(value, f"the weight of `{name}`", 0, Kind.REAL), Kind.REAL)
@@ -81,7 +103,17 @@ def _weighted(name: str, weight: Value, base: Value, extra: Arguments, named: Ke
 
     if isinstance(weight, Function):
         callback = Callback(weight, extra, named)
-        return lifted(name, [base], lambda measure: weights.Weighted(measure, lambda x: [Term(log_of(callback(x)))]))
+
+        def terms(x: Value) -> list[Term]:
+            densities: dict[Node, list[Term]] = {}
+            token = _DENSITIES.set(densities)
+            try:
+                log_weight = log_of(callback(x))
+            finally:
+                _DENSITIES.reset(token)
+            return densities.get(log_weight, [Term(log_weight)])
+
+        return lifted(name, [base], lambda measure: weights.Weighted(measure, terms))
     if extra or named:
         raise CompilationError(f"`{name}` takes further arguments only for a weight that is a function")
     log_weight = log_of(weight)
@@ -106,6 +138,13 @@ def logweighted(logweight: Value, base: Value, /, *extra: Value, **named: Value)
 @builtin
 def normalize(M: Value, /) -> Value:
     return lifted("normalize", [M], weights.normalized)
+
+
+@builtin
+def tilt(M: Value, B: Value, /) -> Value:
+    if isinstance(M, Function) and isinstance(B, Function) and set(M.inputs) != set(B.inputs):
+        raise CompilationError(f"the kernels of `tilt` differ in their inputs: {quoted(M.inputs)}; {quoted(B.inputs)}")
+    return lifted("tilt", [M, B], weights.tilted)
 
 
 @builtin
@@ -210,7 +249,12 @@ def logdensityof(M: Value, x: Value) -> Node:
     if not isinstance(M, Measure | Likelihood):
         hint = "; for the law of a draw write `lawof(...)`" if is_data(M) else ""
         raise CompilationError(f"a density needs a measure or a likelihood, not {M.describe()}{hint}")
-    return summed(M.terms(x))
+    with without_latents():
+        terms = M.terms(x)
+    log_density = summed(terms)
+    if (densities := _DENSITIES.get()) is not None:
+        densities[log_density] = terms
+    return log_density
 
 
 @builtin

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import enum
 import math
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from functools import reduce
+from itertools import product
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -53,6 +54,11 @@ class Lowering:
 LOWERING = ContextVar("lowering", default=Lowering())  # noqa: B039 (it is immutable)
 
 
+def without_latents() -> AbstractContextManager[None]:
+    """For a density that is needed as one number, so that no hidden draw can be left to the caller."""
+    return replace(LOWERING.get(), keep_latents=False).applied()
+
+
 class Mass(enum.IntEnum):
     """What is known of a total mass before any parameter has a value, from the most to the least."""
 
@@ -67,7 +73,22 @@ class Origin(NamedTuple):
     """The binding that a term comes from."""
 
     name: str
-    span: Span
+    span: Span | None
+
+
+class Draw(NamedTuple):
+    """One `draw` of the model, or one factor of a measure. `key` tells it from every other."""
+
+    key: Hashable
+    origin: Origin
+
+    def part(self, key: Hashable, field: str | None = None) -> Draw:
+        name = ".".join(filter(None, (self.origin.name, field)))
+        return Draw((self.key, key), self.origin._replace(name=name))
+
+
+#: Gives a draw from a measure its value.
+OnDraw = Callable[[Draw, "Measure"], Value]
 
 
 @dataclass(frozen=True, eq=False)
@@ -171,18 +192,27 @@ class Measure(Value):
         raise NotImplementedError
 
     def log_density(self, x: Value) -> Node:
-        return summed(self.terms(x))
+        with without_latents():
+            return summed(self.terms(x))
 
     def log_mass(self) -> Node:
-        if self.mass == Mass.NORMALIZED:
-            return P.constant(0.0)
-        raise Refusal(f"the total mass of {self.name} has no closed form")
+        if self.mass <= Mass.NORMALIZED:
+            return P.constant(0.0 if self.mass else -math.inf)
+        return _log_integral(self, None)
 
     def total_mass(self) -> Node:
         return P.exp(self.log_mass())
 
     def log_mass_within(self, region: Set) -> Node:
-        raise Refusal(f"the mass that {self.name} gives to a region has no closed form")
+        return _log_integral(self, region)
+
+    def unfold(self, draw: Draw, on_draw: OnDraw) -> Value:
+        """A variate, made of one value from `on_draw` for each of the smallest factors, parents first."""
+        return on_draw(draw, self)
+
+    def summands(self) -> Sequence[Measure]:
+        """The measures that this one is the sum of."""
+        return [self]
 
     def split_weight(self) -> tuple[Node, Measure]:
         """A constant factor and the rest. Mixtures keep the factor out of the logarithm, since it may be zero."""
@@ -191,6 +221,31 @@ class Measure(Value):
     def reference(self) -> tuple[object, ...]:
         """What the density is against. Only densities with equal references can be added."""
         return reference_of(self.support())
+
+
+def _log_integral(measure: Measure, region: Set | None) -> Node:
+    from flatppl.measures.marginals import log_integral  # it is built on this module
+
+    return log_integral(measure, region)
+
+
+def log_mass_in(measure: Measure, region: Set) -> Node:
+    """The log mass of a region: by the measure's own rule, or else as an integral of its density."""
+    if type(measure).log_mass_within is not Measure.log_mass_within:
+        with suppress(Refusal):
+            return measure.log_mass_within(region)
+    return _log_integral(measure, region)
+
+
+def has_atoms_among_reals(measure: Measure) -> bool:
+    """Whether some of its mass is on single points of a real variate, where no integral would find it."""
+    parts = measure.support().parts()
+    try:
+        references = measure.reference()
+    except Refusal:
+        return True
+    pairs = zip(references, parts, strict=True) if len(references) == len(parts) else product(references, parts)
+    return any(reference in ("counting", "mixed") and part.kind >= Kind.REAL for reference, part in pairs)
 
 
 def reference_of(support: Set) -> tuple[object, ...]:
@@ -209,3 +264,7 @@ def require_probability(measure: Measure, what: str) -> None:
         raise CompilationError(
             f"{what} needs a probability measure, and {measure.name} is not known to be one; use `normalize(...)`"
         )
+
+
+def origin_of(measure: Measure) -> Origin:
+    return measure.origin or Origin("", None)

@@ -1,16 +1,79 @@
-"""Dependent products: `markovchain` and `kscan`."""
+"""Dependent products: `jointchain`, `kchain`, `markovchain` and `kscan`."""
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from flatppl import program as P
-from flatppl.measures.base import Mass, Measure, Term, lift_terms
-from flatppl.measures.products import enter_points
+from flatppl.measures.base import Draw, Mass, Measure, OnDraw, Origin, Term, lift_set, origin_of
+from flatppl.measures.factors import Pattern
+from flatppl.measures.law import Network
+from flatppl.measures.products import Joint, Product, enter_points, joined, split_variate
 from flatppl.values.cells import Cells
 from flatppl.values.data import Value, expect, nodes_of, stand_in, with_nodes
 from flatppl.values.functions import Callback
-from flatppl.values.sets import Box, Set, type_of
+from flatppl.values.sets import Set, type_of
+
+
+@dataclass(eq=False)
+class Chain:
+    """Draws from `first`, and then from each step, which is given all the earlier variates."""
+
+    first: Measure
+    steps: Sequence[Callable[[Sequence[Value]], Measure]]
+    names: tuple[str, ...] | None = None
+    keeps_all: bool = True
+
+    def draw(self, index: int) -> Draw:
+        return Draw(index, Origin(self.names[index] if self.names else f"step {index + 1}", origin_of(self.first).span))
+
+    @property
+    def pattern(self) -> Pattern:
+        if not self.keeps_all:
+            return self.draw(len(self.steps))
+        return {name: self.draw(index) for index, name in enumerate(self.names)} if self.names else None
+
+    def run(self, on_draw: OnDraw) -> Value:
+        values = [on_draw(self.draw(0), self.first)]
+        for index, step in enumerate(self.steps, 1):
+            values.append(on_draw(self.draw(index), step(values)))
+        return joined(values, self.names) if self.keeps_all else values[-1]
+
+
+@dataclass(eq=False)
+class JointChain(Network):
+    """A chain that keeps all its variates, so that its density needs no integral."""
+
+    expression: Chain
+    name = "this chain"
+
+    @property
+    def mass(self) -> Mass:  # type: ignore[override]
+        later = [factor.measure.mass for factor in self._free_trace.factors.values()][1:]
+        return self.expression.first.mass if all(mass == Mass.NORMALIZED for mass in later) else Mass.UNKNOWN
+
+    def _at(self, x: Value) -> Joint:
+        """The independent product that has the same density and bounds at `x`."""
+        chain = self.expression
+        if chain.names is None:
+            parts = split_variate(x, [factor.support for factor in self._free_trace.factors.values()])
+        else:
+            parts = Joint((), chain.names).split(x)
+        return Joint((chain.first, *(step(parts[:index]) for index, step in enumerate(chain.steps, 1))), chain.names)
+
+    def support(self, at: Value | None = None) -> Set:
+        if at is not None:
+            return self._at(at).support(at)
+        trace = self._free_trace
+        whole = Joint(tuple(factor.measure for factor in trace.factors.values()), self.expression.names).support()
+        return whole.map_boxes(lambda box: box.widened(trace.unknowns))
+
+    def reference(self) -> tuple[object, ...]:
+        return Joint(tuple(x.measure for x in self._free_trace.factors.values()), self.expression.names).reference()
+
+    def terms(self, x: Value) -> list[Term]:
+        return self._at(x).terms(x)
 
 
 @dataclass(eq=False)
@@ -36,19 +99,27 @@ class MarkovChain(Measure):
         return Mass.NORMALIZED if self._any_step().mass == Mass.NORMALIZED else Mass.UNKNOWN
 
     def support(self, at: Value | None = None) -> Set:
-        return self._any_step().support().map_boxes(Box.widened).power((self.length,))
+        cells, state = Cells((self.length,)), stand_in(self.first, "state")
+        state = self.step(state, cells).support().template("state")
+        # Bounds that read the previous state are widened, since an array's set cannot read the array itself.
+        each = self.step(state, cells).support().map_boxes(lambda box: box.widened(nodes_of(state)))
+        return lift_set(cells, each)
 
     def reference(self) -> tuple[object, ...]:
         return self._any_step().reference()
 
     def terms(self, x: Value) -> list[Term]:
+        if not self.length:
+            enter_points(Cells((0,)), x, "the chain")
+            return []
+        return self._given(x).terms(x)
+
+    def _given(self, x: Value) -> Product:
         """The path is known, so all steps are scored at once against the path shifted by one."""
         cells, point = enter_points(Cells((self.length,)), x, "the chain")
-        if not self.length:
-            return []
         first = type_of(point).conform(self.first, "the chain's first state")
         shifted = [
             P.concatenate([P.expand(start, 0), P.section(path, 0, self.length - 1)])
             for start, path in zip(nodes_of(first), nodes_of(x), strict=True)
         ]
-        return lift_terms(cells, self.step(cells.enter(with_nodes(x, shifted)), cells).terms(point))
+        return Product(cells, self.step(cells.enter(with_nodes(x, shifted)), cells))

@@ -9,10 +9,10 @@ from functools import reduce
 import numpy as np
 
 from flatppl import program as P
-from flatppl.measures.base import Mass, Measure, Term
+from flatppl.measures.base import Draw, Mass, Measure, OnDraw, Term
 from flatppl.program import Kind, Node
 from flatppl.values.data import Value, nodes_of
-from flatppl.values.sets import ArraySet, Box, Set, intersection, singleton, type_of
+from flatppl.values.sets import ArraySet, Box, Set, intersection, intersects_exactly, singleton, type_of
 
 
 def indicator(condition: Node) -> Term:
@@ -53,7 +53,7 @@ class Flat(Measure):
         return self.region.log_volume()
 
     def log_mass_within(self, region: Set) -> Node:
-        if not all(isinstance(part, Box) for part in (*self.region.parts(), *region.parts())):
+        if not intersects_exactly(self.region, region):
             return super().log_mass_within(region)
         return intersection(self.region, region).log_volume()
 
@@ -80,6 +80,9 @@ class Dirac(Measure):
 
     def log_mass_within(self, region: Set) -> Node:
         return indicator(region.contains(self.value)).log_density
+
+    def unfold(self, draw: Draw, on_draw: OnDraw) -> Value:
+        return self.value
 
     def reference(self) -> tuple[object, ...]:
         return ("counting",) * len(nodes_of(self.value))

@@ -2,68 +2,47 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NamedTuple, Protocol
 
 from flatppl import program as P
-from flatppl.errors import CompilationError
-from flatppl.measures.base import Latent, Mass, Measure, Origin, Term
-from flatppl.measures.maps import Solution, array_sets, image_of, solve
+from flatppl.errors import Refusal
+from flatppl.measures.base import (
+    LOWERING,
+    Draw,
+    Latent,
+    Mass,
+    Measure,
+    OnDraw,
+    Term,
+    has_atoms_among_reals,
+    summed,
+    without_latents,
+)
+from flatppl.measures.factors import (
+    Factor,
+    Pattern,
+    Randomness,
+    Trace,
+    match,
+    rewritten,
+    trace_of,
+    unfolded,
+    with_cells_apart,
+)
 from flatppl.measures.marginals import integrate_out
-from flatppl.program import Node
-from flatppl.values.data import Fields, Record, Value, expect, is_data, nodes_of, same_fields, with_nodes
+from flatppl.measures.products import weakest
+from flatppl.measures.solving import Solution, array_sets, image_of, solve
+from flatppl.measures.weights import Truncated
+from flatppl.program import Kind, Node
+from flatppl.values.data import Fields, Tensor, Value, nodes_of, with_nodes
 from flatppl.values.sets import ArraySet, Box, RecordSet, Set
 
+__all__ = ["Draw", "Law", "Network", "Pattern", "Randomness"]
 
-class Draw(NamedTuple):
-    """One `draw` of the model. `key` tells it from every other."""
-
-    key: Hashable
-    origin: Origin
-
-
-#: How far an expression is nothing but draws in records. None stands for anything computed.
-Pattern = Draw | Mapping[str, "Pattern"] | None
-
-
-class Randomness(Protocol):
-    """An expression with the draws among its ancestors."""
-
-    @property
-    def pattern(self) -> Pattern: ...
-
-    def run(self, on_draw: Callable[[Draw, Measure], Value]) -> Value:
-        """Its value. `on_draw` gives each draw its value, once, parents first."""
-        ...
-
-
-@dataclass
-class _Trace:
-    """One run in which every draw without a value has variables for one."""
-
-    result: Value
-    values: dict[Draw, Value]
-    supports: dict[Draw, Set]
-    unknowns: dict[Node, ArraySet]
-
-
-def _match(pattern: Pattern, x: Value, given: dict[Draw, Value]) -> bool:
-    """Gives the draws in `pattern` their parts of `x`, and tells whether that accounts for all of `x`."""
-    if isinstance(pattern, Draw):
-        repeated = pattern in given
-        given.setdefault(pattern, x)
-        return not repeated
-    if pattern is None:
-        return False
-    record = expect(x, Fields, "the point", "a record")
-    same_fields(record.fields, pattern, "the point")
-    return all([_match(part, record[name], given) for name, part in pattern.items()])  # noqa: C419 (no short cut)
-
-
-def _is_plain(pattern: Pattern) -> bool:
-    return isinstance(pattern, Draw) or (pattern is not None and all(map(_is_plain, pattern.values())))
+_MOST_MIXTURES_APART = 8
 
 
 @dataclass(eq=False)
@@ -75,74 +54,218 @@ class Law(Measure):
     def mass(self) -> Mass:
         return Mass.NORMALIZED
 
-    def _trace(self, given: Mapping[Draw, Value]) -> _Trace:
-        trace = _Trace(Record({}), {}, {}, {})
-
-        def on_draw(draw: Draw, measure: Measure) -> Value:
-            support = trace.supports[draw] = measure.support(given.get(draw))
-            if draw in given:
-                return given[draw]
-            if not support.parts() and _is_plain(self.expression.pattern):
-                return Record({})  # a point process: its set is all that can be asked for
-            value = trace.values[draw] = support.template(draw.origin.name)
-            trace.unknowns.update(zip(nodes_of(value), array_sets(support), strict=True))
-            return value
-
-        trace.result = self.expression.run(on_draw)
-        if not is_data(trace.result):
-            raise CompilationError(f"`lawof` and `kernelof` take a value, not {trace.result.describe()}")
-        return trace
-
     @cached_property
-    def _free_trace(self) -> _Trace:
-        return self._trace({})
+    def _free_trace(self) -> Trace:
+        return trace_of(self.expression)
+
+    def unfold(self, draw: Draw, on_draw: OnDraw) -> Value:
+        return self.expression.run(lambda own, measure: measure.unfold(Draw((draw.key, own.key), own.origin), on_draw))
 
     def support(self, at: Value | None = None) -> Set:
         given: dict[Draw, Value] = {}
-        trace = (
-            self._trace(given) if at is not None and _match(self.expression.pattern, at, given) else self._free_trace
-        )
+        if at is not None:
+            match(self.expression.pattern, at, given)
+        trace = trace_of(self.expression, given) if given else self._free_trace
 
         def of(pattern: Pattern, value: Value) -> Set:
             if isinstance(pattern, Draw):
-                return trace.supports[pattern]
+                return trace.factors[pattern].support
             if pattern is None or not isinstance(value, Fields):
                 return image_of(value, trace.unknowns)
             return RecordSet({name: of(part, value[name]) for name, part in pattern.items()})
 
         def closed(box: Box) -> Box:
-            return box.widened() if P.dependents([box.low, box.high], trace.unknowns) else box
+            return box.widened(trace.unknowns)
 
         return of(self.expression.pattern, trace.result).map_boxes(closed)
 
+    def reference(self) -> tuple[object, ...]:
+        trace = trace_of(unfolded(self.expression, lambda draw, measure: False))
+        own = {
+            node: factor.measure.reference()[0]
+            for factor in trace.factors.values()
+            for node in nodes_of(factor.value)
+            if isinstance(factor.value, Tensor) and node in nodes_of(trace.result)
+        }
+        continuous = {node for node in trace.unknowns if node.kind >= Kind.REAL} - trace.atomic()
+        return tuple(
+            own.get(node, "lebesgue" if node.kind >= Kind.REAL and P.depends(node, continuous) else "counting")
+            for node in nodes_of(trace.result)
+        )
+
     def terms(self, x: Value) -> list[Term]:
-        given: dict[Draw, Value] = {}
-        hidden: dict[Draw, Value] = {}
-        solution = Solution({}, [], P.constant(True))
-        if not _match(self.expression.pattern, x, given):
-            trace = self._trace({})  # not the cached one: each density has its own hidden variables
-            solution, given = solve(trace.result, x, trace.unknowns), {}
-            for draw, value in trace.values.items():
-                nodes = [solution.values.get(node, node) for node in nodes_of(value)]
-                (hidden if trace.unknowns.keys() & nodes else given)[draw] = with_nodes(value, nodes)
-        terms: list[Term] = []
+        return _density(self.expression, x, 0)
 
-        def on_draw(draw: Draw, measure: Measure) -> Value:
-            value, latents = given.get(draw), []
-            if value is None:
-                support = measure.support()
-                value = hidden.get(draw) or support.template(draw.origin.name)
-                pairs = zip(nodes_of(value), array_sets(support), strict=True)
-                latents = [Latent(node.op.name, node, part) for node, part in pairs if _is_open(node, x)]  # type: ignore[attr-defined]
-            own = [replace(term, origin=term.origin or draw.origin) for term in measure.terms(value)] or [
-                Term(P.constant(0.0))
-            ]
-            terms.extend([replace(own[0], latents=(*own[0].latents, *latents)), *own[1:]])
-            return value
+    def log_mass_within(self, region: Set) -> Node:
+        with suppress(Refusal), without_latents():
+            return _log_mass(self.expression, region)
+        return super().log_mass_within(region)
 
-        self.expression.run(on_draw)
+
+class Network(Law):
+    """The law of draws from measures that need not have mass 1."""
+
+    name = "this measure"
+
+    @cached_property
+    def mass(self) -> Mass:
+        first, *later = [factor.measure.mass for factor in self._free_trace.factors.values()] or [Mass.NORMALIZED]
+        if all(mass == Mass.NORMALIZED for mass in later):
+            return first if first != Mass.LOCALLY_FINITE else Mass.UNKNOWN
+        return Mass.NULL if weakest([first, *later]) == Mass.NULL else Mass.UNKNOWN
+
+    def log_mass(self) -> Node:
+        with without_latents():
+            return summed(_scored(trace_of(_with_hidden_unfolded(self.expression, {})), {}, Solution()))
+
+
+def _is_one_block(measure: Measure) -> bool:
+    """Whether the variate is one scalar or array with a density, which is as good whole as in factors."""
+    return isinstance(measure.support(), ArraySet) and not has_atoms_among_reals(measure)
+
+
+def _with_hidden_unfolded(expression: Randomness, given: Mapping[Draw, Value]) -> Randomness:
+    def stays(draw: Draw, measure: Measure) -> bool:
+        # The caller reports a latent that it keeps under the name of the draw, so it must be that draw.
+        return draw in given or (
+            LOWERING.get().keep_latents and not isinstance(measure, Law) and _is_one_block(measure)
+        )
+
+    return unfolded(expression, stays)
+
+
+def _density(expression: Randomness, x: Value, depth: int) -> list[Term]:
+    exposed: dict[Draw, Value] = {}
+    if match(expression.pattern, x, exposed):
+        with suppress(_AtomsFollowLatent):
+            return _marginal(expression, x, exposed, {}, Solution(), depth)
+        exposed = {}
+    # The events of a point process cannot be solved for: they are read from the point.
+    supports = trace_of(expression, exposed).factors if exposed else {}
+    events = {draw: value for draw, value in exposed.items() if not supports[draw].support.parts()}
+    whole = unfolded(expression, lambda draw, measure: draw in exposed or _is_one_block(measure))
+    try:
+        return _solved(whole, x, events, depth)
+    except Refusal as refusal:
+        try:
+            return _solved(with_cells_apart(unfolded(expression, lambda draw, _: draw in events)), x, events, depth)
+        except Refusal:
+            raise refusal from None
+
+
+def _solved(expression: Randomness, x: Value, known: Mapping[Draw, Value], depth: int) -> list[Term]:
+    trace = trace_of(expression, known)
+    solution, read = solve(trace.result, x, trace.unknowns, trace.atomic()), set(P.variables(nodes_of(trace.result)))
+    given = {
+        draw: with_nodes(value, [solution.values.get(node, node) for node in nodes_of(value)])
+        for draw, (_, _, value) in trace.factors.items()
+        if draw in known or read.intersection(nodes_of(value))
+    }
+    unsolved = {node: part for node, part in trace.unknowns.items() if node not in solution.values}
+    return _marginal(expression, x, given, unsolved, solution, depth)
+
+
+def _marginal(
+    expression: Randomness,
+    x: Value,
+    given: Mapping[Draw, Value],
+    unsolved: Mapping[Node, ArraySet],
+    solution: Solution,
+    depth: int,
+) -> list[Term]:
+    expression = _with_hidden_unfolded(expression, given)
+    trace = trace_of(expression, given)
+    for draw, (measure, _, value) in trace.factors.items():
+        hidden = [node for node in nodes_of(value) if node in trace.unknowns or node in unsolved]
+        if any(node.kind == Kind.REAL for node in hidden) and (count := len(measure.summands())) > 1:
+            if depth < _MOST_MIXTURES_APART and (has_atoms_among_reals(measure) or not LOWERING.get().keep_latents):
+                with without_latents():
+                    parts = [_density(_with_summand(expression, draw, index), x, depth + 1) for index in range(count)]
+                return [Term(P.log_mixture([summed(terms) for terms in parts]))]
+    return _scored(trace, unsolved, solution)
+
+
+def _with_summand(expression: Randomness, mixture: Draw, index: int) -> Randomness:
+    return rewritten(
+        expression,
+        lambda draw, measure, on_draw: on_draw(draw, measure.summands()[index] if draw == mixture else measure),
+    )
+
+
+class _AtomsFollowLatent(Refusal):
+    """A part of the point is an atom whose place depends on a continuous hidden draw."""
+
+
+def _scored(trace: Trace, unsolved: Mapping[Node, ArraySet], solution: Solution) -> list[Term]:
+    """The terms of all draws, with the hidden ones integrated out. One that nothing reads leaves only its mass."""
+    hidden = {**unsolved, **trace.unknowns}
+    unread = {draw for draw, factor in trace.factors.items() if trace.unknowns.keys() >= set(nodes_of(factor.value))}
+    read = set(P.ancestors([solution.possible, *(term.log_density for term in solution.corrections)]))
+    groups: list[list[Term]] = []
+    for draw, factor in reversed(trace.factors.items()):
+        if draw in unread and _is_finite(factor.support) and read.isdisjoint(nodes_of(factor.value)):
+            own = [] if factor.measure.mass == Mass.NORMALIZED else [Term(factor.measure.log_mass())]
+        else:
+            own = _factor_terms(factor, hidden)
+        groups.append([replace(term, origin=term.origin or draw.origin) for term in own])
+        if hidden:
+            read.update(P.ancestors([node for term in own for node in term.nodes], read.__contains__))
+    terms = [term for group in reversed(groups) for term in group]
+    if P.depends(solution.possible, hidden):
         return integrate_out(solution.finish(terms))
+    return replace(solution, corrections=[]).finish(integrate_out([*terms, *solution.corrections]))
 
 
-def _is_open(node: Node, point: Value) -> bool:
-    return isinstance(node.op, P.Variable) and node not in nodes_of(point)
+def _is_finite(support: Set) -> bool:
+    """Whether its members have a fixed size."""
+    return all(map(_is_finite, support.fields.values())) if isinstance(support, RecordSet) else bool(support.parts())
+
+
+def _factor_terms(factor: Factor, hidden: Mapping[Node, ArraySet]) -> list[Term]:
+    measure, support, value = factor
+    own = measure.terms(value) or [Term(P.constant(0.0))]
+    if not hidden:
+        return own
+    pairs = zip(nodes_of(value), array_sets(support), strict=True) if _is_finite(support) else ()
+    latents = [Latent(getattr(node.op, "name", ""), node, part) for node, part in pairs if node in hidden]
+    reals = [node for node in hidden if node.kind >= Kind.REAL]
+    if P.dependents([term.log_density for term in own], reals) and has_atoms_among_reals(measure):
+        if any(latent.variable.kind >= Kind.REAL for latent in latents):
+            raise Refusal(f"the hidden draw `{latents[0].name}` has atoms among the reals that cannot be summed over")
+        ends = [end for box in support.parts() if isinstance(box, Box) for end in (box.low, box.high)]
+        if P.dependents(ends, reals):
+            raise _AtomsFollowLatent("the atoms of this law move with a hidden continuous draw, so it has no density")
+    return [replace(own[0], latents=(*own[0].latents, *latents)), *own[1:]]
+
+
+def _log_mass(expression: Randomness, region: Set) -> Node:
+    """The mass of a region, as the mean over the hidden draws of the mass that the exposed ones give to it."""
+    from flatppl.measures.maps import Pushforward  # it is built on this module
+
+    trace = trace_of(
+        unfolded(expression, lambda draw, measure: _is_one_block(measure) and not isinstance(measure, Law))
+    )
+    parts = nodes_of(region.conform(trace.result, "a member of the region"))
+    owners = {value.node: draw for draw, (_, _, value) in trace.factors.items() if isinstance(value, Tensor)}
+    for index, (node, bounds) in enumerate(zip(parts, array_sets(region), strict=True)):
+        sources = [source for source in P.variables([node]) if source in trace.unknowns]
+        if not sources or sources[-1] not in owners:
+            raise Refusal("the region does not bound single draws")
+        variable, draw = sources[-1], owners[sources[-1]]
+        measure, _, value = trace.factors[draw]
+        if node is not variable:
+            later = list(trace.factors.values())[list(trace.factors).index(draw) + 1 :]
+            others = [term.log_density for factor in later for term in factor.measure.terms(factor.value)]
+            if P.dependents([*others, *parts[:index], *parts[index + 1 :]], [variable]):
+                raise Refusal("the region bounds a function of a draw that others read")
+            measure = Pushforward(
+                lambda x, node=node, variable=variable, levels=bounds.levels: Tensor(  # type: ignore[misc]
+                    P.substitute([node], {variable: nodes_of(x)[0]})[0], levels
+                ),
+                measure,
+            )
+            trace.factors[draw] = Factor(Truncated(measure, bounds), bounds, value)
+        else:
+            truncated = Truncated(measure, bounds)
+            trace.factors[draw] = Factor(truncated, truncated.support(), value)
+    return summed(_scored(trace, {}, Solution()))

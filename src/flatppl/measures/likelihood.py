@@ -39,7 +39,7 @@ class Observation:
         return result
 
     def terms(self, point: Record) -> list[Term]:
-        with self.origin.span if self.origin else nullcontext():
+        with (self.origin and self.origin.span) or nullcontext():
             return [
                 replace(term, origin=term.origin or self.origin) for term in self.measure(point).terms(self.observed)
             ]

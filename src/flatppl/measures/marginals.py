@@ -14,3 +14,7 @@ def integrate_out(terms: list[Term]) -> list[Term]:
                 place = term.origin.span if term.origin else None
                 raise Refusal(f"the draw `{latent.name}` is hidden, and its marginal has no closed form", place)
     return terms
+
+
+def log_integral(measure, region):
+    raise Refusal(f"the mass of {measure.name} has no closed form")

@@ -2,17 +2,33 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
 
+import numpy as np
+
 from flatppl import program as P
-from flatppl.errors import CompilationError
-from flatppl.measures.base import Mass, Measure, Term, lift_set, lift_terms
-from flatppl.program import Node, Shape
+from flatppl.errors import CompilationError, Refusal
+from flatppl.measures.base import Draw, Mass, Measure, OnDraw, Term, lift_set, lift_terms, log_mass_in
+from flatppl.program import Kind, Node, Shape
 from flatppl.values.cells import Cells
-from flatppl.values.data import Fields, Record, Tensor, Value, expect, length_of, same_fields, tensors
-from flatppl.values.sets import ArraySet, Events, RecordSet, Set, product_of, split_like
+from flatppl.values.data import (
+    Fields,
+    Record,
+    Tensor,
+    Value,
+    concatenated,
+    expect,
+    length_of,
+    nodes_of,
+    same_fields,
+    select_rows,
+    tensors,
+    with_nodes,
+)
+from flatppl.values.sets import ArraySet, Box, Constrained, Events, RecordSet, Set, product_of, split_like
 
 
 def weakest(masses: Sequence[Mass]) -> Mass:
@@ -67,6 +83,51 @@ class Joint(Measure):
     def log_mass(self) -> Node:
         return reduce(P.add, [component.log_mass() for component in self.components])
 
+    def log_mass_within(self, region: Set) -> Node:
+        if (corners := _corners(region)) is None:
+            return super().log_mass_within(region)
+        parts = [_box_from(*own) for own in zip(*map(self.split, corners), strict=True)]
+        return reduce(P.add, map(log_mass_in, self.components, parts))
+
+    def unfold(self, draw: Draw, on_draw: OnDraw) -> Value:
+        parts = [
+            component.unfold(draw.part(index, self.names[index] if self.names else None), on_draw)
+            for index, component in enumerate(self.components)
+        ]
+        return joined(parts, self.names)
+
+
+def joined(parts: Sequence[Value], names: Sequence[str] | None) -> Value:
+    return concatenated(parts) if names is None else Record(dict(zip(names, parts, strict=True)))
+
+
+def _corners(region: Set) -> list[Value] | None:
+    """A product of intervals as four members: its lower and upper ends, and its two masks.
+
+    Whatever takes a point apart then takes the region apart too.
+    """
+    boxes = [part for part in region.parts() if isinstance(part, Box)]
+    template = region.template("")
+    if len(boxes) != len(region.parts()) or len(boxes) != len(nodes_of(template)):
+        return None
+    return [
+        with_nodes(template, [P.broadcast(getattr(box, attribute), box.shape) for box in boxes])
+        for attribute in ("low", "high", "open_low", "is_discrete")
+    ]
+
+
+def _box_from(*corners: Value) -> Set:
+    first = corners[0]
+    if isinstance(first, Fields):
+        parts = [expect(corner, Fields, "a corner") for corner in corners]
+        rows = None if isinstance(first, Record) else length_of(first)
+        return RecordSet({name: _box_from(*(part[name] for part in parts)) for name in first.fields}, rows)
+    low, high, open_low, whole = (expect(corner, Tensor, "a corner").node for corner in corners)
+    if open_low.value is None or whole.value is None:
+        raise Refusal("the cells of this region differ in kind")
+    kind, mask = (Kind.INT, False) if np.all(whole.value) else (Kind.REAL, whole.value)
+    return Box(low, high, open_low.value, mask, shape=low.shape, levels=getattr(first, "levels", ()), kind=kind)
+
 
 def named_joint(components: Mapping[str, Measure]) -> Joint:
     return Joint(tuple(components.values()), tuple(components))
@@ -109,6 +170,35 @@ class Product(Measure):
 
     def log_mass(self) -> Node:
         return P.total(self.cells.lift_nodes([self.each.log_mass()])[0])
+
+    def log_mass_within(self, region: Set) -> Node:
+        if isinstance(region, Constrained) and region.constraint == "ordered" and region.shape == self.cells.shape:
+            each = self.each.support()
+            if isinstance(each, Box) and self.each.reference() == ("lebesgue",):
+                if not P.depends(self.each.log_density(each.template("")), self.cells.variables):
+                    return self.log_mass() - math.lgamma(region.shape[0] + 1)  # all orders are equally likely
+        if (corners := _corners(region)) is None:
+            return super().log_mass_within(region)
+        cells, own = self.cells, []
+        for corner in corners:
+            cells, cell = enter_points(cells, corner, "the measure")
+            pairs = zip(nodes_of(corner), nodes_of(cell), strict=True)
+            own.append(with_nodes(cell, [_shared(array, one) for array, one in pairs]))
+        return P.total(cells.lift_nodes([log_mass_in(self.each, _box_from(*own))])[0])
+
+    def unfold_cells(self, apart: Sequence[int], draw: Draw, on_draw: OnDraw) -> Value:
+        """A variate in which each of the cells `apart` is one draw, and the others together are one more."""
+        rest = np.setdiff1d(np.arange(self.cells.shape[0]), apart).tolist()
+        groups = [[position] for position in apart] + ([rest] if rest else [])
+        parts = [on_draw(draw.part(group[0]), Product(self.cells.subset(group), self.each)) for group in groups]
+        whole = with_nodes(parts[0], map(P.concatenate, zip(*map(nodes_of, parts), strict=True)))
+        return select_rows(whole, np.argsort([*apart, *rest]))
+
+
+def _shared(array: Node, cell: Node) -> Node:
+    """The constant that all cells of `array` hold, if there is one; else `cell`."""
+    value = P.uniform_value(array)
+    return cell if value is None else P.broadcast(P.cast(value, array.kind), cell.shape)
 
 
 @dataclass(eq=False)

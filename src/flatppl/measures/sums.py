@@ -9,11 +9,13 @@ from functools import cached_property, reduce
 
 from flatppl import program as P
 from flatppl.errors import Refusal
-from flatppl.measures.base import Mass, Measure, Term, lift_set
+from flatppl.measures.base import Draw, Mass, Measure, OnDraw, Term, lift_set, log_mass_in, without_latents
+from flatppl.measures.fundamental import Dirac, counting
+from flatppl.measures.weights import Scaled, Weighted
 from flatppl.program import Kind, Node
 from flatppl.values.cells import Cells
-from flatppl.values.data import Value
-from flatppl.values.sets import Box, Set, hull
+from flatppl.values.data import Value, nodes_of, with_nodes
+from flatppl.values.sets import Box, Set, hull, interval
 
 
 def _nonnegative(weight: Node) -> Node:
@@ -79,6 +81,9 @@ class Superposition(Measure):
             )
         return references.pop()
 
+    def summands(self) -> Sequence[Measure]:
+        return [summand for component in self.components for summand in component.summands()]
+
     def _log_sum(self, each: Callable[[Measure], Node]) -> Node:
         weights, rests = self._split()
         return P.log_mixture([each(rest) for rest in rests], [_nonnegative(weight) for weight in weights])
@@ -94,14 +99,13 @@ class Superposition(Measure):
         return reduce(P.add, [component.total_mass() for component in self.components])
 
     def log_mass_within(self, region: Set) -> Node:
-        return self._log_sum(lambda rest: rest.log_mass_within(region))
+        return self._log_sum(lambda rest: log_mass_in(rest, region))
 
 
 def _component_density(component: Measure, x: Value) -> Node:
     """A plain sum, so that an invalid parameter of one component makes the whole mixture invalid."""
-    terms = component.terms(x)
-    if any(term.latents for term in terms):
-        return component.log_density(x)
+    with without_latents():
+        terms = component.terms(x)
     return reduce(P.add, [P.total(term.log_density) for term in terms], P.constant(0.0))
 
 
@@ -140,6 +144,20 @@ class KernelSuperposition(Measure):
     def reference(self) -> tuple[object, ...]:
         return self.component.reference()
 
+    def unfold(self, draw: Draw, on_draw: OnDraw) -> Value:
+        """A law over labels is an index, and the label that it picks."""
+        if not isinstance(self.component, Dirac):
+            return on_draw(draw, self)
+        weights, labels = P.flatten(self.weights), self.cells.lift_nodes(nodes_of(self.component.value))
+
+        def log_weight(index: Value) -> list[Term]:
+            return [Term(P.log(P.take(weights, nodes_of(index)[0])))]
+
+        indices = Weighted(counting(interval(0, weights.size - 1)), log_weight)
+        (index,) = nodes_of(on_draw(draw.part("index"), indices))
+        flat = [P.reshape(label, (weights.size, *label.shape[len(self.cells.shape) :])) for label in labels]
+        return with_nodes(self.component.value, [P.take(label, index) for label in flat])
+
     def _log_sum(self, each: Node) -> Node:
         return P.logsumexp(self.cells.lift_nodes([each])[0], weights=_nonnegative(self.weights))
 
@@ -153,7 +171,7 @@ class KernelSuperposition(Measure):
         return P.total(self.weights * self.cells.lift_nodes([self.component.total_mass()])[0])
 
     def log_mass_within(self, region: Set) -> Node:
-        return self._log_sum(self.component.log_mass_within(region))
+        return self._log_sum(log_mass_in(self.component, region))
 
 
 @dataclass(eq=False)
@@ -176,6 +194,10 @@ class Choice(Measure):
     def reference(self) -> tuple[object, ...]:
         return Superposition((self.chosen, self.otherwise)).reference()
 
+    def summands(self) -> Sequence[Measure]:
+        pairs = ((self.chosen, self.condition), (self.otherwise, ~self.condition))
+        return [Scaled(part, P.cast(taken, Kind.REAL)) for measure, taken in pairs for part in measure.summands()]
+
     def _pick(self, each: Callable[[Measure], Node]) -> Node:
         return P.where(self.condition, each(self.chosen), each(self.otherwise))
 
@@ -187,4 +209,4 @@ class Choice(Measure):
         return self._pick(lambda measure: measure.log_mass())
 
     def log_mass_within(self, region: Set) -> Node:
-        return self._pick(lambda measure: measure.log_mass_within(region))
+        return self._pick(lambda measure: log_mass_in(measure, region))

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
 
 from flatppl import program as P
-from flatppl.errors import CompilationError
-from flatppl.measures.base import Mass, Measure, Term
-from flatppl.measures.fundamental import indicator, is_bounded
+from flatppl.errors import CompilationError, Refusal
+from flatppl.measures.base import Draw, Mass, Measure, OnDraw, Term, has_atoms_among_reals, log_mass_in, without_latents
+from flatppl.measures.fundamental import Dirac, Flat, indicator, is_bounded
 from flatppl.program import Node
-from flatppl.values.data import Value
-from flatppl.values.sets import Box, Set, intersection
+from flatppl.values.data import Record, Value
+from flatppl.values.sets import Set, intersection, intersects_exactly
 
 
 @dataclass(eq=False)
@@ -28,8 +29,19 @@ class Derived(Measure):
         return self.base.reference()
 
 
+class _Multiple(Derived):
+    """A constant multiple of `base`."""
+
+    def unfold(self, draw: Draw, on_draw: OnDraw) -> Value:
+        on_draw(draw.part("weight"), replace(self, base=Dirac(Record({}))))
+        return self.base.unfold(draw.part("base"), on_draw)
+
+    def summands(self) -> Sequence[Measure]:
+        return [replace(self, base=summand) for summand in self.base.summands()]
+
+
 @dataclass(eq=False)
-class Scaled(Derived):
+class Scaled(_Multiple):
     """A constant multiple. `weight` is kept as the model wrote it, for the proof that a mixture has mass 1."""
 
     weight: Node
@@ -51,7 +63,7 @@ class Scaled(Derived):
         return self.weight * self.base.total_mass()
 
     def log_mass_within(self, region: Set) -> Node:
-        return P.log(self.weight) + self.base.log_mass_within(region)
+        return P.log(self.weight) + log_mass_in(self.base, region)
 
     def split_weight(self) -> tuple[Node, Measure]:
         if self.weight.op is P.exp:  # a log weight stays one, where it cannot underflow
@@ -61,7 +73,7 @@ class Scaled(Derived):
 
 
 @dataclass(eq=False)
-class LogScaled(Derived):
+class LogScaled(_Multiple):
     """A constant multiple, given by its logarithm."""
 
     log_weight: Node
@@ -78,7 +90,7 @@ class LogScaled(Derived):
         return self.log_weight + self.base.log_mass()
 
     def log_mass_within(self, region: Set) -> Node:
-        return self.log_weight + self.base.log_mass_within(region)
+        return self.log_weight + log_mass_in(self.base, region)
 
 
 @dataclass(eq=False)
@@ -93,7 +105,36 @@ class Weighted(Derived):
         return Mass.NULL if self.base.mass == Mass.NULL else Mass.UNKNOWN
 
     def terms(self, x: Value) -> list[Term]:
-        return [*self.base.terms(x), *self.weight(x)]
+        with without_latents():
+            weight = self.weight(x)
+        return [*self.base.terms(x), *weight]
+
+    def log_mass(self) -> Node:
+        if len(summands := self.base.summands()) > 1:
+            return P.log_mixture([replace(self, base=summand).log_mass() for summand in summands])
+        return super().log_mass()
+
+
+@dataclass(eq=False)
+class Tilted(Weighted):
+    """`base` weighted by the density of the measure `density`. `tilt` is this, normalised."""
+
+    density: Measure
+    name = "a tilted measure"
+
+    def support(self, at: Value | None = None) -> Set:
+        return intersection(self.base.support(at), self.density.support(at))
+
+    def log_mass(self) -> Node:
+        with suppress(Refusal):
+            if isinstance(self.base, Flat) and self.base.reference() == self.density.reference():
+                return log_mass_in(self.density, self.base.region)
+        return super().log_mass()
+
+
+def tilted(density: Measure, base: Measure) -> Measure:
+    base.support().conform(density.support().template(""), "the variate of each operand of `tilt`")
+    return base if isinstance(base, Dirac) else normalized(Tilted(base, density.terms, density))
 
 
 @dataclass(eq=False)
@@ -110,16 +151,20 @@ class Truncated(Derived):
     def support(self, at: Value | None = None) -> Set:
         return intersection(self.base.support(at), self.region)
 
+    def summands(self) -> Sequence[Measure]:
+        return [Truncated(summand, self.region) for summand in self.base.summands()]
+
     def terms(self, x: Value) -> list[Term]:
         return [*self.base.terms(x), indicator(self.region.contains(x))]
 
     def log_mass(self) -> Node:
-        return self.base.log_mass_within(self.region)
+        return log_mass_in(self.base, self.region)
 
     def log_mass_within(self, region: Set) -> Node:
-        if not all(isinstance(part, Box) for part in (*self.region.parts(), *region.parts())):
-            return super().log_mass_within(region)
-        return self.base.log_mass_within(intersection(self.region, region))
+        for first, second in ((self.region, region), (region, self.region)):
+            if intersects_exactly(first, second):
+                return log_mass_in(self.base, intersection(first, second))
+        return super().log_mass_within(region)
 
     def split_weight(self) -> tuple[Node, Measure]:
         weight, rest = self.base.split_weight()
@@ -139,8 +184,19 @@ class Normalized(Derived):
         return Mass.NORMALIZED
 
     def _log_normalizer(self) -> Node:
-        log_mass = self.base.log_mass()
+        with without_latents():
+            log_mass = self.base.log_mass()
         return P.valid_if(P.isfinite(log_mass), log_mass)
+
+    def _divided(self, measure: Measure) -> Measure:
+        return LogScaled(measure, -self._log_normalizer())
+
+    def unfold(self, draw: Draw, on_draw: OnDraw) -> Value:
+        return self._divided(self.base).unfold(draw, on_draw) if has_atoms_among_reals(self) else on_draw(draw, self)
+
+    def summands(self) -> Sequence[Measure]:
+        summands = self.base.summands()
+        return [self._divided(summand) for summand in summands] if len(summands) > 1 else [self]
 
     def terms(self, x: Value) -> list[Term]:
         # The terms of `base` no longer describe the law of the point, so they lose their family.
@@ -148,7 +204,7 @@ class Normalized(Derived):
         return [*plain, Term(-self._log_normalizer())]
 
     def log_mass_within(self, region: Set) -> Node:
-        return self.base.log_mass_within(region) - self._log_normalizer()
+        return log_mass_in(self.base, region) - self._log_normalizer()
 
 
 def normalized(measure: Measure) -> Measure:

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from flatppl import program as P
 from flatppl.errors import CompilationError
 from flatppl.program import Node, Shape
@@ -58,6 +60,18 @@ class Cells:
     def spread_along(self, axis: int, cell: Node, array: Node) -> None:
         """Declares that the variable `cell` runs through `array` along one axis of the grid."""
         self._lanes[axis][cell] = array
+
+    def subset(self, positions: Sequence[int]) -> Cells:
+        """Some cells of a grid with one axis."""
+        (lanes,) = self._lanes
+        return Cells(
+            (len(positions),), [{cell: P.take(array, np.array(positions, int)) for cell, array in lanes.items()}]
+        )
+
+    @property
+    def variables(self) -> list[Node]:
+        """Those that differ from cell to cell."""
+        return [cell for lanes in self._lanes for cell in lanes]
 
     def lift_nodes(self, nodes: Sequence[Node]) -> list[Node]:
         """Expressions of one cell, for all cells."""

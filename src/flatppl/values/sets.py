@@ -6,7 +6,7 @@ A set also says what type and shape its members have, so it is the type of a var
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
 from typing import Any, Literal
@@ -134,11 +134,17 @@ class Box(ArraySet):
     def map_boxes(self, function: Callable[[Box], Box]) -> Set:
         return function(self)
 
-    def widened(self) -> Box:
-        """With constant bounds, as tight as the declared sets of the inputs allow."""
-        low = self.low if self.low.value is not None else P.constant(P.value_range(self.low, True)[0])
-        high = self.high if self.high.value is not None else P.constant(P.value_range(self.high, True)[1])
-        return replace(self, low=low, high=high)
+    def widened(self, variables: Collection[Node] | None = None) -> Box:
+        """With constant bounds, as tight as the declared sets of the inputs allow.
+
+        With `variables`, only the bounds that read one of them change.
+        """
+
+        def widest(end: Node, side: int) -> Node:
+            stays = end.value is not None or (variables is not None and not P.depends(end, variables))
+            return end if stays else P.constant(P.value_range(end, True)[side])
+
+        return replace(self, low=widest(self.low, 0), high=widest(self.high, 1))
 
 
 def interval(low: P.Operand, high: P.Operand, kind: Kind = Kind.REAL, open_low: bool = False) -> Box:
@@ -369,6 +375,7 @@ def enclosing(value: Value) -> Set:
 def intersection(a: Set, b: Set) -> Set:
     """A set of `a`'s type that holds all members of both. It is exact for boxes."""
     if isinstance(a, RecordSet) and isinstance(b, RecordSet):
+        same_fields(b.fields, a.fields, "the region")
         return replace(a, fields={key: intersection(field, b.fields[key]) for key, field in a.fields.items()})
     if isinstance(a, Box) and isinstance(b, Box):
         a_binds, b_binds = (P.constant(True) if (x := p.low >= q.low).value is None else x for p, q in ((a, b), (b, a)))
@@ -377,6 +384,19 @@ def intersection(a: Set, b: Set) -> Set:
             a, low=_tighter(P.maximum, a.low, b.low), high=_tighter(P.minimum, a.high, b.high), open_low=open_low
         )
     return b if isinstance(a, Box) and isinstance(b, Constrained | Joined) and a.kind == b.kind else a
+
+
+def intersects_exactly(a: Set, b: Set) -> bool:
+    """Whether `intersection(a, b)` holds nothing but members of both."""
+    if isinstance(a, RecordSet) and isinstance(b, RecordSet):
+        same_fields(b.fields, a.fields, "the region")
+        return all(intersects_exactly(field, b.fields[key]) for key, field in a.fields.items())
+    return (
+        isinstance(a, Box)
+        and isinstance(b, Box)
+        and a.shape == b.shape
+        and bool(np.all(a.is_discrete >= b.is_discrete))
+    )
 
 
 def _tighter(choose: P.Elementwise, a: Node, b: Node) -> Node:

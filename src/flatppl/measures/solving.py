@@ -1,0 +1,154 @@
+"""Finds the values of draws at which an expression of them equals a point."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import reduce
+
+import numpy as np
+
+from flatppl import program as P
+from flatppl.errors import Refusal
+from flatppl.measures.base import Term
+from flatppl.measures.fundamental import indicator
+from flatppl.measures.inversion import invert
+from flatppl.program import Kind, Node
+from flatppl.values.data import Value, nodes_of
+from flatppl.values.sets import ArraySet, Constrained, RecordSet, Set, enclosing, type_of
+
+Equation = tuple[Node, Node]
+
+
+def _pieces(expression: Node, y: Node) -> list[Equation]:
+    """Takes a concatenation, and the point that it must equal, apart."""
+    op, inner = expression.op, expression.args[0] if expression.args else expression
+    if isinstance(op, P.Concatenate):
+        parts = [(part, op.pull_back(expression, y, index)) for index, part in enumerate(expression.args)]
+    elif op == P.Take(0) and inner.op == P.Concatenate(0) and np.ndim(expression.args[1].value) == 1:
+        parts = [(P.take(inner, at), P.take(y, index)) for index, at in enumerate(expression.args[1].value)]
+    elif isinstance(op, P.Reshape):
+        parts = [(inner, P.reshape(y, inner.shape))]
+    else:
+        return [(expression, y)]
+    return [piece for part in parts for piece in _pieces(*part)]
+
+
+def _rejoined(equations: Sequence[Equation]) -> list[Equation]:
+    """Puts a vector together again if the equations name each of its entries once."""
+    groups: dict[Node | None, list[Equation]] = {}
+    for node, y in equations:
+        groups.setdefault(source[0] if (source := P.gathered(node)) else None, []).append((node, y))
+    result = groups.pop(None, [])
+    for vector, group in groups.items():
+        positions = np.concatenate([np.ravel(node.args[1].value) for node, _ in group])
+        if vector is not None and np.array_equal(np.sort(positions), np.arange(vector.size)):
+            result += _pieces(vector, P.take(P.concatenate([P.flatten(y) for _, y in group]), np.argsort(positions)))
+        else:
+            result += group
+    return result
+
+
+@dataclass
+class Solution:
+    """Values of variables at which an expression equals a point, and what that adds to their log density."""
+
+    values: dict[Node, Node] = field(default_factory=dict)
+    corrections: list[Term] = field(default_factory=list)
+    #: Whether the point is in the image at all.
+    possible: Node = field(default_factory=lambda: P.constant(True))
+
+    def finish(self, terms: Sequence[Term]) -> list[Term]:
+        """The density of the point, from that of the values."""
+        if P.uniform_value(self.possible) == 1:
+            return [*terms, *self.corrections]
+        masked = [
+            replace(t, log_density=P.where(self.possible, t.log_density, 0.0), family=None)
+            for t in (*terms, *self.corrections)
+        ]
+        return [*masked, indicator(self.possible)]
+
+
+def solve(
+    expression: Value, point: Value, unknowns: Mapping[Node, ArraySet], atomic: Collection[Node] = ()
+) -> Solution:
+    """Assigns to each part of `expression` the youngest unknown in it. Parts without one must be discrete.
+
+    The `atomic` unknowns are real, but have no Lebesgue density.
+    """
+    point = type_of(expression).conform(point, "the point")
+    pending = [piece for pair in zip(nodes_of(expression), nodes_of(point), strict=True) for piece in _pieces(*pair)]
+    pending = _rejoined(pending)
+    continuous = {variable for variable in unknowns if variable.kind >= Kind.REAL and variable not in atomic}
+    values: dict[Node, Node] = {}
+    volumes: list[Node] = []
+    conditions = [P.constant(True)]
+
+    def open_in(node: Node) -> list[Node]:
+        return [source for source in P.variables([node]) if source in unknowns and source not in values]
+
+    while pending:
+        node, y = pending.pop(min(range(len(pending)), key=lambda at: len(open_in(pending[at][0]))))
+        if not (candidates := open_in(node)):
+            if node.kind >= Kind.REAL and P.depends(node, continuous):
+                raise Refusal(
+                    "this law is singular: one continuous draw determines several parts of it, so it has no density"
+                )
+            conditions.append(P.equal(node, y))
+            continue
+        variable = ([source for source in candidates if source in continuous] or candidates)[-1]
+        if variable not in continuous and len(candidates) > 1:
+            conditions.append(_matches(node, y))  # the draws stay hidden, and are summed over
+            continue
+        if variable not in continuous and node.kind >= Kind.REAL and P.depends(node, continuous):
+            raise Refusal("this law is singular: a discrete draw only shifts a part that another part determines")
+        preimage = invert(node, variable, y)
+        conditions += preimage.conditions
+        values[variable] = preimage.value
+        support = unknowns[variable]
+        if variable.kind < Kind.REAL:
+            values[variable] = P.cast(P.rint(P.where(P.isfinite(preimage.value), preimage.value, 0.0)), Kind.INT)
+            conditions.append(_matches(node, y))
+        elif variable in atomic:
+            pass  # masses are carried over unchanged
+        elif isinstance(support, Constrained) and support.constraint != "ordered" and preimage.log_volumes:
+            if support.rank == 2 or not preimage.is_similarity:
+                raise Refusal(f"only a shift and a common scale keep a density on `{support.constraint}`")
+            volumes += [volume * (1 - 1 / support.shape[-1]) for volume in preimage.log_volumes]
+        else:
+            volumes += preimage.log_volumes
+    # Later solutions can occur in earlier ones, and the other way round, but never in a cycle.
+    for _ in values:
+        if not P.dependents(values.values(), values):
+            break
+        values = dict(zip(values, P.substitute(list(values.values()), _typed(values)), strict=True))
+    possible = reduce(P.logical_and, [P.all_of(c) for c in P.substitute(conditions, _typed(values))])
+    return Solution(values, [Term(-volume) for volume in P.substitute(volumes, _typed(values))], possible)
+
+
+def _matches(atom: Node, y: Node) -> Node:
+    """Equality, but for the last digits, in which the two executors may differ."""
+    return P.isfinite(y) & (P.absolute(atom - y) <= 1e-14 * P.absolute(y))
+
+
+def _typed(values: Mapping[Node, Node]) -> dict[Node, Node]:
+    return {variable: P.cast(value, variable.kind) for variable, value in values.items()}
+
+
+def array_sets(support: Set) -> list[ArraySet]:
+    """The sets of a member's tensors, in their order."""
+    if isinstance(support, RecordSet):
+        return [part for field in support.fields.values() for part in array_sets(field)]
+    return [support] if isinstance(support, ArraySet) else []
+
+
+def image_of(expression: Value, supports: Mapping[Node, ArraySet]) -> Set:
+    """A set that holds the values of `expression`, whose variables range over `supports`."""
+    exact = iter([supports.get(node) for node in nodes_of(expression)])
+
+    def refine(part: Set) -> Set:
+        if isinstance(part, RecordSet):
+            return replace(part, fields={name: refine(field) for name, field in part.fields.items()})
+        return (next(exact) or part) if isinstance(part, ArraySet) else part
+
+    return refine(enclosing(expression))
