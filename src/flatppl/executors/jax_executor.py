@@ -118,8 +118,9 @@ class JaxProgram:
         outputs: Sequence[Node],
         precision: str = "float64",
         transform: Callable[[Callable[..., list[Any]]], Callable[..., Any]] = jax.jit,
+        differentiable: bool = True,
     ) -> None:
-        self.precision, outputs = precision, with_gates(outputs)
+        self.precision, outputs = precision, with_gates(outputs) if differentiable else outputs
         constants = [node for node in _in_order_of_use(outputs) if isinstance(node.op, P.Constant)]
         self._data = [node for node in constants if node.size > _LARGEST_EMBEDDED and node not in inputs]
         everything = [*inputs, *self._data]
