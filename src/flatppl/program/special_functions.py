@@ -12,6 +12,7 @@ from flatppl.program.elementwise import INF, Elementwise, exp, expm1, log, log1p
 from flatppl.program.node import Node, Operand, constant
 
 LOG_ROOT_2PI = 0.5 * math.log(2 * math.pi)
+FAR_TAIL = 8.0
 
 
 def normal_log_density(z: Node) -> Node:
@@ -23,6 +24,18 @@ def _log_ndtr(xp: Any, x: Any) -> Any:
         return special(xp).log_ndtr(x)
     # JAX's own loses digits in the upper tail, and in the lower one with its default series.
     return xp.where(x > 0, xp.log1p(-special(xp).ndtr(-x)), special(xp).log_ndtr(x, series_order=10))
+
+
+def _hazard_excess(xp: Any, t: Any) -> Any:
+    fraction = xp.zeros_like(t)[()]
+    if xp is not np or (t >= FAR_TAIL).any():
+        for k in range(16, 0, -1):
+            fraction = k / (t + fraction)
+    return fraction
+
+
+def _log_ndtr_slope(x: Node, y: Node) -> list[Node]:
+    return [where(x > -FAR_TAIL, exp(normal_log_density(x) - y), hazard_excess(-x) - x)]
 
 
 def _polygamma(xp: Any, order: Any, x: Any) -> Any:
@@ -49,9 +62,9 @@ polygamma: Elementwise = Elementwise(
 gamma = Elementwise("gamma", "special.gamma", lambda x, y: [y * digamma(x)])
 ndtr = Elementwise("ndtr", "special.ndtr", lambda x, y: [exp(normal_log_density(x))], image=(0.0, 1.0))
 ndtri = Elementwise("ndtri", "special.ndtri", lambda p, y: [exp(-normal_log_density(y))], derivative="ours")
-log_ndtr = Elementwise(
-    "log_ndtr", _log_ndtr, lambda x, y: [exp(normal_log_density(x) - y)], image=(-INF, 0.0), derivative="ours"
-)
+log_ndtr = Elementwise("log_ndtr", _log_ndtr, _log_ndtr_slope, image=(-INF, 0.0), derivative="ours")
+#: By how much the hazard of a standard normal law exceeds `t`, from `FAR_TAIL` on. Laplace's continued fraction.
+hazard_excess = Elementwise("hazard_excess", _hazard_excess, lambda t, y: [y * (t + y) - 1])
 
 
 def log_beta(a: Operand, b: Operand) -> Node:

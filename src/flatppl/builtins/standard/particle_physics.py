@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from flatppl.builtins.registry import Library
-from flatppl.builtins.standard import interpolation
+from flatppl.builtins.standard import interpolation, kinematics, line_shapes, peak_shapes
 from flatppl.measures.base import Mass
 from flatppl.measures.discrete import Poisson
 from flatppl.measures.family import constructor
 from flatppl.values.sets import NONNEGREALS
 
-MODULE = Library(interpolation.MODULE)
+MODULE = Library(interpolation.MODULE | kinematics.MODULE)
 
 
 class ContinuedPoisson(Poisson):
@@ -20,4 +20,14 @@ class ContinuedPoisson(Poisson):
     mass = Mass.UNKNOWN
 
 
-MODULE["ContinuedPoisson"] = constructor(ContinuedPoisson)
+_FAMILIES = (
+    peak_shapes.CrystalBall,
+    peak_shapes.DoubleSidedCrystalBall,
+    peak_shapes.BifurcatedNormal,
+    line_shapes.Argus,
+    line_shapes.RelativisticBreitWigner,
+    line_shapes.Voigtian,
+    line_shapes.Landau,
+    ContinuedPoisson,
+)
+MODULE.update({family.__name__: constructor(family) for family in _FAMILIES})
