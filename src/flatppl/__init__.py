@@ -6,7 +6,9 @@ Importing it, parsing and inspecting a model do not import JAX.
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from flatppl.api.bindings import Binding, Graph, Parameter, Parameters
 from flatppl.api.context import Context
+from flatppl.api.literals import Fixed, Reference
 from flatppl.api.module import Module, flatppl, load
 from flatppl.errors import CompilationError, Location
 from flatppl.measures.base import Integration
@@ -24,12 +26,18 @@ _LATE = {
 }
 
 __all__ = [
+    "Binding",
     "CompilationError",
     "CompiledFunction",
     "Context",
+    "Fixed",
+    "Graph",
     "Integration",
     "Location",
     "Module",
+    "Parameter",
+    "Parameters",
+    "Reference",
     "TransformedFunction",
     "flatppl",
     "from_pyhf",

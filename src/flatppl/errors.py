@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-import difflib
 import re
+from bisect import bisect_right
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cached_property
 from types import TracebackType
 from typing import Any, NamedTuple
 
@@ -28,6 +29,14 @@ class Source:
     #: The sources that imported this one, outermost first.
     import_chain: tuple[str, ...] = ()
 
+    @cached_property
+    def line_starts(self) -> list[int]:
+        return [0, *(match.end() for match in _LINE_BREAK.finditer(self.text))]
+
+    def line(self, number: int) -> str:
+        starts = self.line_starts
+        return self.text[starts[number - 1] : starts[number] if number < len(starts) else None].rstrip("\r\n")
+
 
 class Span(NamedTuple):
     """A range of characters in a source. As a context manager it is the place of errors that have none."""
@@ -42,11 +51,13 @@ class Span(NamedTuple):
 
     @property
     def location(self) -> Location:
-        lines = _LINE_BREAK.split(self.source.text[: self.start])
-        return Location(self.source.name, len(lines), len(lines[-1]) + 1)
+        line = bisect_right(self.source.line_starts, self.start)
+        return Location(self.source.name, line, self.start - self.source.line_starts[line - 1] + 1)
 
     @property
     def bytes(self) -> tuple[int, int]:
+        if self.source.text.isascii():
+            return self.start, self.end
         start = len(self.source.text[: self.start].encode(errors="replace"))
         return start, start + len(self.text.encode(errors="replace"))
 
@@ -54,8 +65,14 @@ class Span(NamedTuple):
         pass
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
+        if error is None:
+            return
         if isinstance(error, CompilationError) and error.place is None:
             error.place = self
+        elif isinstance(error, RecursionError):
+            raise CompilationError("functions or measures are nested too deeply here", self) from None
+        elif isinstance(error, MemoryError):
+            raise CompilationError("there is not enough memory for the arrays here", self) from None
 
 
 class CompilationError(Exception):
@@ -82,7 +99,7 @@ class CompilationError(Exception):
 
     @property
     def excerpt(self) -> str | None:
-        return _LINE_BREAK.split(self.place.source.text)[self.place.location.line - 1] if self.place else None
+        return self.place.source.line(self.place.location.line) if self.place else None
 
     @property
     def import_chain(self) -> tuple[str, ...]:
@@ -116,10 +133,18 @@ class Unknown(Deferred):
     """A value that must be known before the program runs, such as a size, is not."""
 
 
+class MissingFile(Deferred):
+    """A file cannot be read. A data file is not missed until its value is needed."""
+
+    default_stage = "load"
+
+
 def suggestion(name: str, candidates: Iterable[str]) -> str:
     """The end of a message about a misspelt name."""
+    import difflib
+
     known = {candidate.lower(): candidate for candidate in candidates}
-    close = difflib.get_close_matches(name.lower(), known, n=1, cutoff=0.7)
+    close = difflib.get_close_matches(name[:100].lower(), known, n=1, cutoff=0.7)
     return f"; did you mean `{known[close[0]]}`?" if close else ""
 
 

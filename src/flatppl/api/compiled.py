@@ -2,22 +2,31 @@
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from copy import copy
 from dataclasses import dataclass
+from functools import cached_property
+from types import MappingProxyType
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from flatppl.errors import CompilationError, Refusal
-from flatppl.executors.jax_executor import DTYPES, JaxProgram
+from flatppl import program as P
+from flatppl.api.faults import with_faults
+from flatppl.api.signatures import fields_text, leaves_of, named_schemas, schema_of, schema_text, to_arrays, to_python
+from flatppl.errors import CompilationError
+from flatppl.executors.jax_executor import DTYPES, JaxProgram, as_precision
 from flatppl.measures.base import Integration, Lowering
-from flatppl.program import Kind, Node
+from flatppl.measures.sampling import as_returned
+from flatppl.program import Node
 from flatppl.program.optimize import optimize
-from flatppl.values.data import Fields, Table, Tensor, Tuple, Value, nodes_of
-from flatppl.values.membership import frame_columns, is_frame
+from flatppl.values.data import Tuple, Value, nodes_of
+from flatppl.values.requirements import INDEX_OUT_OF_RANGE, INVALID_PARAMETER
+from flatppl.values.states import is_state
 
 
 @dataclass(frozen=True)
@@ -59,59 +68,13 @@ class Options:
         return options
 
     def require_x64(self) -> None:
-        if self.precision == "float64" and not jax.config.read("jax_enable_x64"):
-            raise ValueError('float64 needs 64-bit JAX: call jax.config.update("jax_enable_x64", True) first')
+        if self.precision == "float64":
+            _require_x64("float64")
 
 
-def _array(given: Any, slot: Node, precision: str, what: str) -> Any:
-    dtype = np.dtype(DTYPES[precision][slot.kind])
-    if isinstance(given, list | tuple) and any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(given)):
-        given = jnp.asarray(given)
-    on_host = not isinstance(given, jax.Array)
-    array: Any = np.asarray(given) if on_host else given
-    accepted = {Kind.BOOL: "b", Kind.INT: "iu", Kind.REAL: "biuf", Kind.COMPLEX: "biufc"}[slot.kind]
-    exact = slot.kind == Kind.INT and not on_host
-    fits = array.dtype == dtype if exact else array.dtype.kind in accepted or jnp.issubdtype(array.dtype, jnp.bfloat16)
-    if not fits and array.size:
-        raise TypeError(f"{what} must hold {dtype.name} values, not {array.dtype.name}")
-    if array.shape != slot.shape:
-        raise ValueError(f"{what} must have shape {slot.shape}, not {array.shape}")
-    narrowed = slot.kind == Kind.INT and on_host and array.size
-    if narrowed and (array.min() < np.iinfo(dtype).min or array.max() > np.iinfo(dtype).max):
-        raise ValueError(f"{what} does not fit in {dtype.name}")
-    with np.errstate(over="ignore"):
-        return array.astype(dtype) if on_host or array.dtype != dtype or array.weak_type else array
-
-
-def _arrays(given: Any, slot: Value, precision: str, what: str) -> Iterator[Any]:
-    if isinstance(slot, Tensor):
-        yield _array(given, slot.node, precision, what)
-    elif isinstance(slot, Fields):
-        given = frame_columns(given) if isinstance(slot, Table) and is_frame(given) else given
-        if not isinstance(given, Mapping) or set(given) != set(slot.fields):
-            raise TypeError(f"{what} must be a mapping with exactly the fields {list(slot.fields)}")
-        for name, field in slot.fields.items():
-            yield from _arrays(given[name], field, precision, f"{what}[{name!r}]")
-    elif isinstance(slot, Tuple):
-        if not isinstance(given, tuple | list) or len(given) != len(slot.items):
-            raise TypeError(f"{what} must be a tuple of {len(slot.items)} items")
-        for index, item in enumerate(slot.items):
-            yield from _arrays(given[index], item, precision, f"{what}[{index}]")
-
-
-def to_python(value: Value, arrays: Iterator[Any]) -> Any:
-    """Dicts and tuples with the structure of `value`, which hold `arrays`."""
-    if isinstance(value, Fields):
-        return {name: to_python(field, arrays) for name, field in value.fields.items()}
-    return tuple(to_python(item, arrays) for item in value.items) if isinstance(value, Tuple) else next(arrays)
-
-
-def _require_numeric(value: Value, what: str) -> None:
-    if isinstance(value, Fields | Tuple):
-        for item in value.fields.values() if isinstance(value, Fields) else value.items:
-            _require_numeric(item, what)
-    elif not isinstance(value, Tensor):
-        raise Refusal(f"{what} must be numbers, arrays, records or tables, not {value.describe()}")
+def _require_x64(reason: str) -> None:
+    if not jax.config.read("jax_enable_x64"):
+        raise ValueError(f'{reason} needs 64-bit JAX: call jax.config.update("jax_enable_x64", True) first')
 
 
 @jax.custom_jvp
@@ -124,25 +87,96 @@ def _refuse_derivative(primals: Any, tangents: Any) -> Any:
     raise TypeError("this function was compiled with autodiff=False, so it cannot be differentiated")
 
 
+class _Program:
+    """`outputs` as JAX runs them. What depends on `data` alone is computed on the host, once for each data set."""
+
+    def __init__(self, inputs: Sequence[Node], data: Sequence[Node], outputs: Sequence[Node], options: Options) -> None:
+        self._inputs, self._data, self._outputs, self._options = inputs, data, outputs, options
+
+    @cached_property
+    def _built(self) -> tuple[JaxProgram, list[Node], list[str]]:
+        outputs, reports = with_faults(self._outputs, self._inputs)
+        if self._options.checks == "nan":
+            reports.pop(INVALID_PARAMETER, None)
+        outputs = optimize([*outputs, *reports.values()], self._inputs, self._options.sufficient_statistics)
+        body, summaries = (
+            P.close(self._inputs, outputs) if self._data else (P.Body(tuple(self._inputs), tuple(outputs)), [])
+        )
+        return JaxProgram(body.inputs, body.outputs, self._options.precision), summaries, list(reports)
+
+    def prepare(self, values: Sequence[Node]) -> list[Any]:
+        """What the program reads of these values of `data`."""
+        if not self._data:
+            return []
+        summaries = P.substitute(self._built[1], dict(zip(self._data, values, strict=True)))
+        with jax.ensure_compile_time_eval():
+            return [jnp.asarray(as_precision(x.value, x.kind, self._options.precision)) for x in summaries]
+
+    def __call__(self, arrays: Sequence[Any], prepared: Sequence[Any]) -> Sequence[Any]:
+        program, _, faults = self._built
+        results, count = program(*arrays, *prepared), len(self._outputs)
+        for fault, occurred in zip(faults, results[count:], strict=True):
+            self._report(fault, occurred)
+        return list(results[:count])
+
+    def _report(self, fault: str, occurred: Any) -> None:
+        from jax.experimental import checkify
+
+        message = "FlatPPL: " + fault.replace("{", "{{").replace("}", "}}")
+        if not isinstance(occurred, jax.core.Tracer):
+            if (self._options.checks == "raise" or fault != INDEX_OUT_OF_RANGE) and occurred:
+                checkify.check(False, message)
+        elif self._options.checks == "raise":
+            checkify.check(~occurred, message)
+        else:  # NaN is the result, unless the caller has wrapped the function in `checkify`
+            checkify.debug_check(~occurred, message)
+
+
 class CompiledFunction:
     """A function of JAX arrays, for `jit`, `grad`, `vmap` and the like."""
 
-    def __init__(self, inputs: Mapping[str, Value], output: Value, options: Options) -> None:
-        for name, value in inputs.items():
-            _require_numeric(value, f"the input `{name}`")
-        _require_numeric(output, "an output")
+    def __init__(
+        self,
+        inputs: Mapping[str, Value],
+        output: Value,
+        options: Options,
+        data: Mapping[Node, Node] | None = None,
+        output_names: tuple[str | None, ...] = (None,),
+        gradient: bool = False,
+    ) -> None:
+        """`data` gives the other variables of `output` their values. With `gradient` it also returns its Jacobian."""
+        leaves = [leaf for name, value in inputs.items() for leaf in leaves_of(value, f"the input `{name}`")]
+        self._has_states = any(map(is_state, [*leaves, *leaves_of(output, "an output")]))
         self._inputs, self._output, self._options = dict(inputs), output, options
+        self._output_names, self._gradient = output_names, gradient
         self._variables = [node for value in inputs.values() for node in nodes_of(value)]
-        self._program: JaxProgram | None = None
+        self._program = _Program(self._variables, list(data or ()), as_returned(output), options)
+        self._data = list((data or {}).values())
+        self._require_x64()
 
-    def _compiled(self) -> JaxProgram:
-        if self._program is None:
-            outputs = optimize(nodes_of(self._output), self._variables, self._options.sufficient_statistics)
-            self._program = JaxProgram(self._variables, outputs, self._options.precision)
-        return self._program
+    def __setattr__(self, name: str, value: Any) -> None:
+        if not name.startswith("_"):
+            raise AttributeError("a compiled function is immutable")
+        super().__setattr__(name, value)
+
+    def _require_x64(self) -> None:
+        self._options.require_x64()
+        if self._has_states:
+            _require_x64("an RNG state")
+
+    def _with_data(self, values: Sequence[Node]) -> CompiledFunction:
+        """The same compiled program, for other values of the variables of `data`."""
+        other = copy(self)
+        other._data = list(values)
+        vars(other).pop("_prepared", None)
+        return other
+
+    @cached_property
+    def _prepared(self) -> list[Any]:
+        self._require_x64()
+        return self._program.prepare(self._data)
 
     def __call__(self, /, *args: Any, **keywords: Any) -> Any:
-        self._options.require_x64()
         given = dict(zip(self._inputs, args, strict=False))
         if (
             len(args) > len(self._inputs)
@@ -153,26 +187,42 @@ class CompiledFunction:
                 f"expected the arguments {list(self._inputs)}, each once, not {len(args)} and {list(keywords)}"
             )
         given.update(keywords)
-        precision = self._options.precision
-        arrays = [array for name, slot in self._inputs.items() for array in _arrays(given[name], slot, precision, name)]
-        results = self._compiled()(*(arrays if self._options.autodiff else _values_only(arrays)))
+        arguments = [given[name] for name in self._inputs]
+        result = self._run(self._prepared, *arguments)
+        if not self._gradient:
+            return result
+        name, slot = next(iter(self._inputs.items()))
+        first = to_python(slot, to_arrays(arguments[0], slot, self._options.precision, name))
+        return result, jax.jacrev(self._run, 1)(self._prepared, first, *arguments[1:])
+
+    def _run(self, prepared: Sequence[Any], *arguments: Any) -> Any:
+        self._require_x64()
+        arrays = [
+            array
+            for given, (name, slot) in zip(arguments, self._inputs.items(), strict=True)
+            for array in to_arrays(given, slot, self._options.precision, name)
+        ]
+        results = self._program(arrays if self._options.autodiff else _values_only(arrays), prepared)
         return to_python(self._output, iter(results))
 
     def example_input(self, fill: float = 0.0) -> dict[str, Any]:
         """Arguments of the right types and shapes, all equal to `fill`."""
         dtypes = DTYPES[self._options.precision]
-        arrays = (jnp.full(node.shape, fill, dtypes[node.kind]) for node in self._variables)
+        arrays = (jnp.asarray(np.full(node.shape, fill).astype(dtypes[node.kind])) for node in self._variables)
         return {name: to_python(value, arrays) for name, value in self._inputs.items()}
 
-    def _type_text(self, value: Value) -> str:
-        if isinstance(value, Tensor):
-            name = np.dtype(DTYPES[self._options.precision][value.node.kind]).name
-            return f"{name}[{','.join(map(str, value.node.shape))}]"
-        if isinstance(value, Fields):
-            fields = ", ".join(f"{name}: {self._type_text(field)}" for name, field in value.fields.items())
-            return f"{f'table[{value.rows}]' if isinstance(value, Table) else ''}{{{fields}}}"
-        return f"({', '.join(map(self._type_text, getattr(value, 'items', ())))})"
+    @cached_property
+    def schema(self) -> Mapping[str, Any]:
+        """The types and shapes of the arguments and of the result."""
+        return MappingProxyType(
+            {
+                "entry_point": "main",
+                "inputs": named_schemas(self._inputs, self._options.precision, itertools.count()),
+                "output": schema_of(self._output, self._options.precision),
+                "multiple_outputs": isinstance(self._output, Tuple),
+                "output_names": self._output_names,
+            }
+        )
 
     def __repr__(self) -> str:
-        inputs = ", ".join(f"{name}: {self._type_text(value)}" for name, value in self._inputs.items())
-        return f"<CompiledFunction ({inputs}) -> {self._type_text(self._output)}>"
+        return f"<CompiledFunction ({fields_text(self.schema['inputs'])}) -> {schema_text(self.schema['output'])}>"

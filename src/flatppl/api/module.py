@@ -3,15 +3,23 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
-from pathlib import Path
+import posixpath
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
-from flatppl.api.context import Context, Imports
-from flatppl.errors import CompilationError, Source, Unknown, suggestion
-from flatppl.graph import nodes as graph
+from flatppl.api import bundles
+from flatppl.api.bindings import Binding, Graph, Parameters, is_public, reached
+from flatppl.api.context import Context, build, registered_for_queries, registry_of
+from flatppl.api.literals import as_python, literal
+from flatppl.api.places import DiskFile
+from flatppl.api.query_text import query_text
+from flatppl.api.units import Unit
+from flatppl.errors import CompilationError, Span, Unknown, suggestion
+from flatppl.graph import nodes
 from flatppl.graph.evaluate import Evaluator
-from flatppl.graph.special_forms import build_module
 from flatppl.measures.base import Integration, Lowering
 from flatppl.target import Target
 from flatppl.values.data import Value
@@ -21,37 +29,156 @@ if TYPE_CHECKING:
     from flatppl.api.compiled import CompiledFunction
     from flatppl.api.transformed import TransformedFunction
     from flatppl.inference import LogDensity
+    from flatppl.pyhf import PyhfView
 
 
 class Module:
     """An immutable FlatPPL module. Make one with `flatppl` or `load`."""
 
-    def __init__(
-        self, source: Source, imports: Imports, model: graph.ModuleGraph, bound: Mapping[graph.Node, Value]
-    ) -> None:
-        self._source, self._imports, self._graph, self._bound = source, imports, model, dict(bound)
+    def __init__(self, unit: Unit, context: Context, model: nodes.ModuleGraph, gradient: bool = False) -> None:
+        self._unit, self._context, self._graph = unit, context, model
+        self._bound = {model.bindings[name]: value for name, value in unit.constants.items()}
+        #: Whether the compiled query also returns its Jacobian.
+        self._gradient = gradient
 
     @classmethod
-    def parse(cls, source: Source, imports: Imports) -> Module:
-        model = build_module(source, imports)
-        Evaluator().check(model)
-        return cls(source, imports, model, {})
+    def _parse(cls, unit: Unit, context: Context, gradient: bool = False) -> Module:
+        module = cls(unit, context, build(unit, context), gradient)
+        _checked(module)
+        return module
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Module._parse, (self._unit, Context(), self._gradient)
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Module):
+            return NotImplemented
+        if self._gradient != other._gradient or hash(self) != hash(other):
+            return False
+        return self._unit is other._unit or self._unit.digest == other._unit.digest
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    @cached_property
+    def _hash(self) -> int:
+        return hash(tuple(self._graph.statements))  # the digest would read all data
+
+    @cached_property
+    def _inspector(self) -> Evaluator:
+        return evaluator_of(self)
 
     @property
     def context(self) -> Context:
-        return self._imports.context
+        return self._context
 
     @property
     def source(self) -> str:
-        return self._source.text
+        return self._unit.text
 
     @property
     def source_name(self) -> str:
-        return self._source.name
+        return self._unit.name
+
+    @cached_property
+    def bindings(self) -> Mapping[str, Binding]:
+        """The public bindings, in source order."""
+        model = self._graph
+        return MappingProxyType({name: Binding(self, name) for name in model.bindings if is_public(name, model)})
+
+    @cached_property
+    def parameters(self) -> Parameters:
+        """The `elementof` bindings, in source order."""
+        return Parameters(self)
+
+    @cached_property
+    def pyhf(self) -> PyhfView:
+        """What pyhf's `model.config` would say of a model that was imported from pyhf."""
+        from flatppl.pyhf import PyhfView
+
+        return PyhfView(self)
+
+    def __getattr__(self, name: str) -> Binding:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        if name in self.bindings:
+            return self.bindings[name]
+        if name == "pyhf":
+            raise AttributeError("this module has no pyhf settings record")
+        raise AttributeError(f"this module has no attribute or binding `{name}`{suggestion(name, self.bindings)}")
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if not name.startswith("_"):
+            raise AttributeError("a module is immutable; `set` gives a new one")
+        super().__setattr__(name, value)
+
+    def __dir__(self) -> Iterable[str]:
+        return {*super().__dir__(), *self.bindings}
 
     def __repr__(self) -> str:
-        names = [name for name in self._graph.bindings if not name.startswith("_")]
+        names = list(self.bindings)
         return f"<Module {self.source_name}: {len(names)} bindings: {', '.join(names[:8])}{', ...' * (len(names) > 8)}>"
+
+    def _public(self, name: str) -> str:
+        if name not in self.bindings:
+            raise KeyError(f"no public binding named `{name}`{suggestion(name, self.bindings)}")
+        return name
+
+    def constant(self, name: str) -> Any:
+        """A literal, or a value bound with `set`, as Python values. Nothing is evaluated."""
+        if self._public(name) in self._unit.constants:
+            return as_python(self._unit.constants[name])
+        statement = self._graph.statements[name]
+        if len(statement.names) > 1:
+            raise CompilationError(f"`{name}` is part of a value, not a literal", statement.span, "constant")
+        return literal(statement.value, self._graph)
+
+    def graph(self) -> Graph:
+        edges = tuple((used, name) for name, binding in self.bindings.items() for used in binding.dependencies)
+        return Graph(tuple(self.bindings), edges, self.bindings)
+
+    def upstream(self, name: str) -> tuple[str, ...]:
+        """The public bindings that this one depends on, in source order."""
+        return tuple(used for used in reached(self, [self._public(name)]) if used in self.bindings)
+
+    def downstream(self, name: str) -> tuple[str, ...]:
+        """The public bindings that depend on this one, in source order."""
+        return self.graph()._downstream(self._public(name))
+
+    def slice(self, outputs: str | Iterable[str]) -> Module:
+        """A module of just these bindings and what they depend on. `outputs` brings `inputs` along."""
+        names = [self._public(name) for name in ([outputs] if isinstance(outputs, str) else outputs)]
+        companions = ["flatppl_compat", *(["inputs"] if "outputs" in names else [])]
+        names += [name for name in companions if name in self.bindings]
+        statements = [self._graph.statements[name] for name in (*names, *reached(self, names, into_bound=True))]
+        texts = {statement.span.start: statement.documented_text for statement in statements}
+        kept = {name.name for statement in statements for name in statement.names}
+        constants = {name: value for name, value in self._unit.constants.items() if name in kept}
+        text = "".join(f"{texts[start]}\n" for start in sorted(texts))
+        return Module._parse(replace(self._unit, text=text, constants=constants), self._context, self._gradient)
+
+    def query(
+        self,
+        outputs: str | Sequence[str] | Mapping[str, str],
+        *,
+        inputs: str | Sequence[str] = "parameters",
+        layout: str = "record",
+        gradient: bool = False,
+    ) -> Module:
+        """A query for these bindings or expressions, as a function of the parameters and any listed externals."""
+        unit = Unit("<query>", query_text(self, outputs, inputs, layout), self._unit.place)
+        module = Module._parse(unit, self._context, gradient)
+        if gradient and "inputs" not in module.bindings:
+            raise ValueError("a query needs an input to have a gradient")
+        return module
+
+    def pack(self, *, include_context: bool = False) -> bytes:
+        """A ZIP bundle of this module with its bound values, and of every module and data file that it loads."""
+        return bundles.pack(self._unit, registry_of(self._context) if include_context else {})
+
+    def save(self, path: str | os.PathLike[str], *, include_context: bool = False) -> None:
+        """Writes `pack()` to a file."""
+        bundles.write_whole(path, self.pack(include_context=include_context))
 
     def set(self, /, **constants: Any) -> Module:
         """A module in which these `external`s have values. They are copied, and checked against their sets."""
@@ -60,16 +187,7 @@ class Module:
             if name not in externals:
                 message = f"`{name}` is not an unbound external of this module{suggestion(name, externals)}"
                 raise CompilationError(message, stage="set", source=self.source_name)
-        given = {externals[name]: from_python(value, f"`{name}`") for name, value in constants.items()}
-        evaluator = Evaluator(self._bound)
-        for node in sorted(given, key=lambda node: node.serial):
-            with node.span:
-                try:
-                    declared = evaluator.value_set(node)
-                except Unknown as error:
-                    raise CompilationError(f"cannot bind `{node.name}` yet: {error.message}", stage="set") from None
-                given[node] = evaluator.values[node] = require_member(given[node], declared, f"`{node.name}`")
-        return Module(self._source, self._imports, self._graph, self._bound | given)
+        return rebound(self, {name: from_python(value, f"`{name}`") for name, value in constants.items()})
 
     def compile(
         self,
@@ -88,7 +206,7 @@ class Module:
         from flatppl.api.query import Query
 
         options = Options.checked(dtype, autodiff, integration, target, checks, sufficient_statistics)
-        return Query(self, options).compile()
+        return Query(self, options).compile(self._gradient)
 
     def compile_transformed(
         self,
@@ -108,7 +226,7 @@ class Module:
         from flatppl.api.transformed import transform_query
 
         options = Options.checked(dtype, autodiff, integration, target, checks, sufficient_statistics)
-        return transform_query(self, options, logdensity)[0]
+        return transform_query(self, options, logdensity)
 
     def logdensity(
         self,
@@ -126,33 +244,81 @@ class Module:
     ) -> LogDensity:
         """The log density of a measure or a likelihood, ready for an optimiser or a sampler."""
         from flatppl.api.compiled import Options
-        from flatppl.inference import log_density_of
+        from flatppl.inference import Request, log_density_of
 
         options = Options.checked(dtype, True, integration, target, "nan", sufficient_statistics)
-        return log_density_of(self, measure, options, unconstrained, jacobian and unconstrained)
+        if measure is not None:
+            registered_for_queries(self._context, self._unit)
+        return log_density_of(
+            self, Request(measure, options, bool(unconstrained), bool(jacobian and unconstrained), bounds)
+        )
+
+    def sample(self, name: str, n: int, /, *, seed: int = 0, **parameters: Any) -> Any:
+        """`n` draws of a measure, a kernel or a random value, as NumPy arrays with the draws along the first axis.
+
+        `parameters` give values to inputs and to earlier draws: one value, or `n` of them for predictive draws.
+        """
+        from flatppl.api.sampling import draw
+
+        return draw(self, name, n, seed, parameters)
 
 
 # Functions, not methods: every public attribute of a module would hide a binding of that name.
 
 
-def graph_of(module: Module) -> graph.ModuleGraph:
+def graph_of(module: Module) -> nodes.ModuleGraph:
     return module._graph
 
 
-def evaluator_of(module: Module, given: Mapping[graph.Node, Value] | None = None) -> Evaluator:
+def unit_of(module: Module) -> Unit:
+    return module._unit
+
+
+def rebound(module: Module, given: Mapping[str, Value]) -> Module:
+    """A module in which these externals have new values, whether or not they had any."""
+    values = {**module._unit.constants, **given}
+    bindings, evaluator = module._graph.bindings, Evaluator()
+    for name in sorted(values, key=lambda name: bindings[name].serial):  # sizes come before what they size
+        with bindings[name].span:
+            if name in given or len(values) < len(given) + len(module._bound):
+                try:
+                    values[name] = require_member(values[name], evaluator.value_set(bindings[name]), f"`{name}`")
+                except Unknown as error:
+                    raise CompilationError(f"cannot bind `{name}` yet: {error.message}", stage="set") from None
+            evaluator.values[bindings[name]] = values[name]
+    return Module(replace(module._unit, constants=values), module._context, module._graph, module._gradient)
+
+
+def _checked(module: Module) -> Evaluator:
+    """Raises the first static error. A data file that `inputs` lists is not opened."""
+    model, evaluator = module._graph, evaluator_of(module)
+    for use in model.statements["inputs"].uses if "inputs" in model.statements else ():
+        if isinstance(node := model.bindings.get(use.name), nodes.LoadData):
+            evaluator.leave_unread(node)
+    evaluator.check(model)
+    return evaluator
+
+
+def outdated_spellings(module: Module) -> list[tuple[Span, str]]:
+    """Checks a module in full, with its bound values and data files. Gives each older spelling and today's."""
+    _checked(module).require_files()
+    return sorted(module._graph.outdated.items(), key=lambda item: item[0].location)
+
+
+def evaluator_of(module: Module, given: Mapping[nodes.Node, Value] | None = None) -> Evaluator:
     """A new evaluator, with the module's bound data and any further values."""
     return Evaluator({**module._bound, **(given or {})})
 
 
-def externals_of(module: Module) -> dict[str, graph.Node]:
+def externals_of(module: Module) -> dict[str, nodes.Node]:
     """The externals that have no value yet."""
     bindings = module._graph.bindings
     return {
-        name: node for name, node in bindings.items() if isinstance(node, graph.External) and node not in module._bound
+        name: node for name, node in bindings.items() if name in module._graph.externals and node not in module._bound
     }
 
 
-def target_of(module: Module, name: str, lowering: Lowering, given: Mapping[graph.Node, Value] | None = None) -> Target:
+def target_of(module: Module, name: str, lowering: Lowering, given: Mapping[nodes.Node, Value] | None = None) -> Target:
     bindings = module._graph.bindings
     if name not in bindings or name.startswith("_"):
         raise ValueError(f"no public binding named `{name}`{suggestion(name, bindings)}")
@@ -167,11 +333,13 @@ def flatppl(
     source_path: str | os.PathLike[str] | None = None,
 ) -> Module:
     """Parses and checks FlatPPL text. Its relative paths start from the folder of `source_path`."""
+    if not isinstance(source, str):
+        raise TypeError(f"the source must be a string, not {type(source).__name__}; for a file use `load`")
     label = name or (str(source_path) if source_path else "<flatppl>")
-    folder = Path(source_path).parent if source_path else Path()
-    return Module.parse(Source(label, source), Imports(context or Context(), folder, (label,)))
+    unit = Unit(label, source, DiskFile.at(source_path or "<flatppl>"), posixpath.dirname(name or ""))
+    return Module._parse(unit, context or Context())
 
 
 def load(path: str | os.PathLike[str], *, context: Context | None = None) -> Module:
-    """The module in a file or a folder."""
+    """The module in a file, a folder, a ZIP bundle, or at a URL that is in the FlatPPL cache."""
     return (context or Context()).load(path)

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from flatppl import program as P
 from flatppl.api.compiled import CompiledFunction, Options
 from flatppl.api.module import Module
 from flatppl.api.query import Query
-from flatppl.errors import Refusal
-from flatppl.graph import nodes as graph
 from flatppl.target import Space
 from flatppl.values.data import Value, map_tensors, nodes_of, numbers, tensor, with_nodes
 
@@ -22,8 +21,10 @@ class TransformedFunction:
     unconstrain: CompiledFunction
 
 
-def transform(name: str, space: Space, output: Value, options: Options, jacobian: bool) -> TransformedFunction:
-    """`output` is in terms of the variables of `space.position`."""
+def transform(
+    name: str, space: Space, output: Value, options: Options, jacobian: bool, data: Mapping[P.Node, P.Node]
+) -> TransformedFunction:
+    """`output` is in terms of the variables of `space.position`, and of those that `data` gives values."""
 
     def like_position(nodes: list[P.Node]) -> Value:
         supply = iter(nodes)
@@ -37,20 +38,15 @@ def transform(name: str, space: Space, output: Value, options: Options, jacobian
     if jacobian:
         moved = tensor(numbers(moved, "the output of a log density", 0, P.Kind.REAL) + log_volume)
     back = like_position([block.chart.free_of(block.variable) for block in space.blocks])
-    pairs = [
-        (space.position, output),
-        (like_position(free), moved),
-        (like_position(free), position),
-        (space.position, back),
-    ]
-    return TransformedFunction(*(CompiledFunction({name: given}, result, options) for given, result in pairs))
+    return TransformedFunction(
+        CompiledFunction({name: space.position}, output, options, data),
+        CompiledFunction({name: like_position(free)}, moved, options, data),
+        CompiledFunction({name: like_position(free)}, position, options),
+        CompiledFunction({name: space.position}, back, options),
+    )
 
 
-def transform_query(module: Module, options: Options, jacobian: bool) -> tuple[TransformedFunction, Space]:
+def transform_query(module: Module, options: Options, jacobian: bool) -> TransformedFunction:
     query = Query(module, options)
     with query.span:
-        if len(query.nodes) != 1 or not all(isinstance(node, graph.Parameter) for node in query.nodes.values()):
-            raise Refusal("coordinates need a query whose only input is an `elementof`")
-        ((name, position),) = query.inputs.items()
-        space = Space(position, query.evaluator.value_set(query.nodes[name]), name)
-        return transform(name, space, query.output, options, jacobian), space
+        return transform(*query.space(), query.output, options, jacobian, {})

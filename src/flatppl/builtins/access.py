@@ -29,6 +29,7 @@ from flatppl.values.data import (
     numbers,
     vector_of,
 )
+from flatppl.values.requirements import INDEX_OUT_OF_RANGE, labelled
 
 
 @dataclass(frozen=True)
@@ -69,7 +70,9 @@ def _gather(x: Node, index: Node, axis: int, origin: int) -> Node:
         raise CompilationError(
             f"the index {index.value.flat[at]}{row} is out of range: indices here run from {origin} to {last}"
         )
-    found = P.take(x, index - origin, axis)
+    if not x.shape[axis] and index.size:
+        raise CompilationError("an empty array has no element to select")
+    found, inside = P.take(x, index - origin, axis), labelled(inside, INDEX_OUT_OF_RANGE)
     return P.valid_if(P.reshape(inside, inside.shape + (1,) * (x.ndim - axis - 1) * bool(inside.shape)), found)
 
 

@@ -8,7 +8,6 @@ import numpy as np
 
 from flatppl import program as P
 from flatppl.builtins.registry import Integer, Real, Size, Vector, builtin
-from flatppl.builtins.scalars import require
 from flatppl.errors import CompilationError
 from flatppl.program import Kind, Node
 from flatppl.values.data import (
@@ -27,6 +26,7 @@ from flatppl.values.data import (
     tensor,
     vector_of,
 )
+from flatppl.values.requirements import require
 
 
 @builtin

@@ -9,7 +9,6 @@ import numpy as np
 
 from flatppl import program as P
 from flatppl.builtins.registry import Real, RealVector, builtin
-from flatppl.builtins.scalars import require
 from flatppl.errors import CompilationError
 from flatppl.program import Kind, Node
 from flatppl.values.data import (
@@ -23,6 +22,7 @@ from flatppl.values.data import (
     same_fields,
     select_rows,
 )
+from flatppl.values.requirements import require
 from flatppl.values.sets import Box, Set
 
 

@@ -13,6 +13,7 @@ from flatppl.builtins.scalars import conjugate
 from flatppl.errors import CompilationError
 from flatppl.program import Node
 from flatppl.values.data import Record, Tensor, Value, checked_shape, numbers, tensor
+from flatppl.values.requirements import require
 
 
 @builtin
@@ -55,7 +56,9 @@ def require_rows(A: Node, b: Node) -> None:
 @builtin
 def linsolve(A: Square, b: Vector) -> Node:
     require_rows(A, b)
-    return P.solve(A, b)
+    x = P.solve(A, b)
+    is_solved = P.all_of(~P.isnan(x)) | P.any_of(P.isnan(A)) | P.any_of(P.isnan(b))
+    return require(is_solved, x, "the matrix of a linear solve is singular")
 
 
 def _qr(xp: Any, a: Any) -> Any:

@@ -10,10 +10,11 @@ import numpy as np
 
 from flatppl import program as P
 from flatppl.builtins.registry import BASE, Real, RealVector, Vector, builtin
-from flatppl.builtins.scalars import abs2, require
+from flatppl.builtins.scalars import abs2
 from flatppl.errors import CompilationError
 from flatppl.program import Kind, Node
 from flatppl.values.data import Record, Table, Tensor, Value, numbers, tensor
+from flatppl.values.requirements import require
 
 Axes = Sequence[int]
 

@@ -13,6 +13,11 @@ from flatppl.builtins.registry import BASE, Boolean, Integer, Real, RealVector, 
 from flatppl.errors import CompilationError
 from flatppl.program import Kind, Node
 from flatppl.values.data import Text, Value
+from flatppl.values.requirements import labelled, require
+
+_LONGEST_HORNER = 64
+#: Past it, binomial coefficients overflow.
+_HIGHEST_DEGREE = 1000
 
 
 def add_scalar_function(
@@ -30,7 +35,12 @@ def add_scalar_function(
 def _to_integer(x: Node, rounding: P.Elementwise) -> Node:
     if x.kind < Kind.REAL:
         return P.cast(x, Kind.INT)
-    return P.checked(P.absolute(x) < 2.0**63, P.cast(rounding(x), Kind.INT))
+    whole = P.cast(rounding(x), Kind.INT)
+    # In float32 integers have 32 bits, so the test is whether the conversion can be undone.
+    fits = (P.absolute(x) < 2.0**63) & (P.absolute(P.cast(whole, Kind.REAL) - x) <= 1)
+    if x.shape == () and x.value is not None and not fits.value:
+        raise CompilationError(f"{x.value} cannot be converted to an integer")
+    return P.checked(labelled(fits, "a real is too wide for conversion to an integer"), whole)
 
 
 def _modulus(x: Node) -> Node:
@@ -91,14 +101,6 @@ for _name, _formula in _ON_REALS.items():
 add_scalar_function("logit", P.logit, "p")
 add_scalar_function("probit", P.ndtri, "p")
 add_scalar_function("cis", lambda theta: P.exp(1j * theta), "theta")
-
-
-def require(condition: Node, result: Node, message: str) -> Node:
-    """`result`, given a condition: an error if that is known to fail, and no value where it fails at run time."""
-    condition = P.all_of(condition)
-    if condition.value is not None and not condition.value:
-        raise CompilationError(message)
-    return P.valid_if(condition, result)
 
 
 @builtin
@@ -168,12 +170,18 @@ def lxor(a: Boolean, b: Boolean) -> Node:
 
 @builtin
 def polynomial(coefficients: Vector, x: Scalar) -> Node:
+    while coefficients.size > _LONGEST_HORNER:  # Estrin's scheme, which keeps the program short
+        padded = P.concatenate([coefficients, np.zeros(coefficients.size % 2, int)])
+        pairs = P.reshape(padded, (padded.size // 2, 2))
+        coefficients, x = P.take(pairs, 0, 1) + P.take(pairs, 1, 1) * x, x * x
     falling = [P.take(coefficients, index) for index in reversed(range(coefficients.size))]
     return reduce(lambda total, coefficient: total * x + coefficient, falling or [P.constant(0.0)])
 
 
 @builtin
 def bernstein(coefficients: RealVector, x: Real) -> Node:
+    if coefficients.size > _HIGHEST_DEGREE + 1:
+        raise CompilationError(f"the degree of `bernstein` is past the limit of {_HIGHEST_DEGREE}")
     k = np.arange(coefficients.size)
     binomials = np.array([math.comb(coefficients.size - 1, int(i)) for i in k], float)
     return P.total(coefficients * binomials * P.power(x, k) * P.power(1 - x, k[::-1]))

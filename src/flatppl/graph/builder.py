@@ -17,6 +17,7 @@ from flatppl.graph.nodes import ModuleGraph, Node, Phase
 from flatppl.graph.versions import LANGUAGE_VERSION, require_version
 from flatppl.syntax import tree
 from flatppl.syntax.parser import parse
+from flatppl.values.data import Value
 
 _BINDABLE = re.compile(r"[A-Za-z]\w*|_[A-Za-z](\w*[A-Za-z0-9])?|__[A-Za-z0-9]\w*|_")
 PLACEHOLDER = re.compile(r"_([A-Za-z](?:\w*[A-Za-z0-9])?)_")
@@ -50,13 +51,21 @@ class Axes:
         self.uses: list[str] = []
 
 
+def _check_written_size(size: tree.Expression | None) -> None:
+    if isinstance(size, tree.Literal) and not isinstance(size.value, str) and np.min(size.value) < 1:
+        raise CompilationError("a size that is written out must be at least 1", size.span)
+
+
 #: The built-ins that act on the graph, not on values. `special_forms.py` fills it.
 SPECIAL_FORMS: dict[str, Callable[[Builder, tree.Call], Node | Namespace]] = {}
 
 
 class Builder:
-    def __init__(self, source: Source, files: Files, substitutions: Mapping[str, Node]) -> None:
-        self.files, self.substitutions = files, substitutions
+    def __init__(
+        self, source: Source, files: Files, substitutions: Mapping[str, Node], constants: Mapping[str, Value]
+    ) -> None:
+        self.files, self.substitutions, self.constants = files, substitutions, constants
+        self._builtins: dict[str, Node] = {}
         self.statements = parse(source)
         self.module = ModuleGraph()
         self.scope: Scope | None = None
@@ -85,7 +94,7 @@ class Builder:
         self.module.bindings = {name: self.module.bindings[name] for name in owners if name in self.module.bindings}
         self.module.statements = {name: self.statements[index] for name, index in owners.items()}
         if compat := self.module.bindings.get("flatppl_compat"):
-            with compat.span:
+            with self.module.statements["flatppl_compat"].span:
                 require_version(self.text(compat, "`flatppl_compat`"), LANGUAGE_VERSION, "the language")
         return self.module
 
@@ -112,8 +121,13 @@ class Builder:
             return
         for index, name in enumerate(target.name for target in statement.names):
             node = value if count == 1 else graph.Component(statement.span, (value,), index, count, name=name)
+            is_declared = node.span == statement.value.span
+            if is_declared and isinstance(node, graph.External):
+                self.module.externals[name] = node.span.start, node.span.end
+            if name in self.constants:
+                node, is_declared = graph.Literal(node.span, (), self.constants[name]), False
             if name in self.substitutions:
-                node = self._substituted(name, node, statement.value)
+                node = self._substituted(name, node if is_declared else None)
             if not node.is_named and not isinstance(node, graph.Builtin):
                 node.name, node.is_named = name, True
             if name == "_":
@@ -121,28 +135,30 @@ class Builder:
             else:
                 self.module.bindings[name] = node
 
-    def _substituted(self, name: str, declared: Node, written: tree.Expression) -> Node:
+    def _substituted(self, name: str, declared: Node | None) -> Node:
         given = self.substitutions[name]
-        if not isinstance(declared, graph.Parameter | graph.External) or not isinstance(written, tree.Call):
+        if not isinstance(declared, graph.Parameter | graph.External):
             raise CompilationError(
                 f"`{name}` of the loaded module is no `external` or `elementof`, so it cannot be replaced", given.span
             )
         if given.phase != declared.phase:
             wanted = "a fixed value" if declared.phase == Phase.FIXED else "a parameter, not a constant or a draw"
             raise CompilationError(f"`{name}` of the loaded module must be replaced by {wanted}", given.span)
-        if isinstance(given, graph.Parameter):  # it keeps its identity, so that the loaded module can reify over it
-            self.own_parameters.add(given)
-            self.module.unnamed.append(graph.Substitute(given.span, (given, *declared.args), name=name))
-            return given
-        return graph.Substitute(given.span, (given, *declared.args), name=name)
+        node: Node = graph.Substitute(given.span, (given, *declared.args), name=name)
+        if isinstance(given, graph.Parameter):  # it keeps its identity, so that both modules can reify over it
+            self.module.unnamed.append(node)
+            node = given
+        if isinstance(declared, graph.Parameter):
+            self.own_parameters.add(node)
+        return node
 
     def text(self, node: Node, what: str) -> str:
         if not isinstance(node, graph.Literal) or not isinstance(node.value, str):
-            raise CompilationError(f"{what} must be a string literal", node.span)
+            raise CompilationError(f"{what} must be a string literal")
         return node.value
 
     def outdated(self, span: Span, meaning: str) -> None:
-        self.module.outdated.append((span, meaning))
+        self.module.outdated[span] = meaning
 
     def node(self, expression: tree.Expression) -> Node:
         result = self.resolve(expression)
@@ -154,12 +170,12 @@ class Builder:
 
     def resolve(self, expression: tree.Expression) -> Node | Namespace:
         span = expression.span
+        if type(expression) is tree.Literal:
+            return graph.Literal(span, (), expression.value, name=self.name)
         with span:
             match expression:
                 case tree.Name(name=name):
                     return self._name(span, name)
-                case tree.Literal(value=value):
-                    return graph.Literal(span, (), value, name=self.name)
                 case tree.Call():
                     return self._call(expression)
                 case tree.Chain():
@@ -173,6 +189,8 @@ class Builder:
         raise CompilationError("an axis can only be a whole index, as in `A[.i]`, inside an aggregation", span)
 
     def builtin(self, span: Span, name: str) -> Node:
+        if name in self._builtins:
+            return self._builtins[name]
         if name in ("all", "only"):
             raise CompilationError(f"`{name}` can only be an index")
         if name in SPECIAL_FORMS:
@@ -184,7 +202,7 @@ class Builder:
                 *(target.name for statement in self.statements for target in statement.names),
             ]
             raise CompilationError(f"`{name}` is not defined{suggestion(name, known)}")
-        return graph.Builtin(span, (), name, BASE[name], name=self.name)
+        return self._builtins.setdefault(name, graph.Builtin(span, (), name, BASE[name], name=name))
 
     def argument(self, name: str) -> graph.Input | None:
         scope = self.scope
@@ -206,7 +224,7 @@ class Builder:
             return self.builtin(span, name)
         elif self.scope is None or self.scope.kind != "functionof":
             raise CompilationError(f"the placeholder `{name}` must be listed by the nearest `functionof` or `kernelof`")
-        return self.scope.inputs.setdefault(name, graph.Input(span, (), name=name))
+        return self.scope.inputs.setdefault(name, graph.Input(span, (), self.scope, name=name))
 
     def _member(self, member: tree.Member) -> Node | Namespace:
         span, name = member.span, member.name
@@ -247,15 +265,16 @@ class Builder:
         if name in SPECIAL_FORMS:
             return SPECIAL_FORMS[name](self, call)
         if name == "vector" and not call.args and not call.keywords:
-            raise CompilationError("a vector needs at least one element")
+            raise CompilationError("a vector needs at least one element", stage="parse")
         args = [self.node(call.callee)]
         args += [
             self._selector(arg) if index and name in ("get", "get0") else self.node(arg)
             for index, arg in enumerate(call.args)
         ]
-        size = args[_SIZES[name]] if name in _SIZES and len(args) > _SIZES[name] else None
-        if isinstance(size, graph.Literal) and not isinstance(size.value, str) and np.min(size.value) < 1:
-            raise CompilationError("a size that is written out must be at least 1", size.span)
+        if name in _SIZES:
+            _check_written_size(
+                call.args[_SIZES[name] - 1] if len(call.args) >= _SIZES[name] else call.keywords.get("size")
+            )
         args += map(self.node, call.keywords.values())
         return graph.Call(call.span, tuple(args), tuple(call.keywords), name=self.name)
 
@@ -266,7 +285,7 @@ class Builder:
             return self.node(selector)
         label = self.axis_label(selector, self.axes)
         self.axes.uses.append(label)
-        return self.axes.inputs.setdefault(label, graph.Input(selector.span, (), name=f".{label}"))
+        return self.axes.inputs.setdefault(label, graph.Input(selector.span, (), self.axes, name=f".{label}"))
 
     def axis_label(self, axis: tree.Axis, axes: Axes) -> str:
         if bool(axis.marker) != axes.is_metric:

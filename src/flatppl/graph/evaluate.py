@@ -6,20 +6,24 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+from flatppl import limits
 from flatppl.builtins import access, aggregation
-from flatppl.errors import CompilationError, Deferred
+from flatppl.errors import CompilationError, Deferred, MissingFile, Span
 from flatppl.graph import nodes as graph
 from flatppl.graph.data_files import load_data
 from flatppl.graph.nodes import Body, ModuleGraph, Node
+from flatppl.graph.spellings import LAW_OF_MEASURE, todays_spelling
+from flatppl.graph.work import Sizes, too_much_work
 from flatppl.measures import law
 from flatppl.measures.base import Measure, Origin, require_probability
 from flatppl.measures.family import Distribution
 from flatppl.measures.likelihood import Likelihood
-from flatppl.values.data import Text, Value, expect, is_data, nodes_of, tensor
+from flatppl.values.data import Text, Tuple, Value, expect, is_data, nodes_of, tensor
 from flatppl.values.functions import Function
-from flatppl.values.membership import require_member
+from flatppl.values.membership import require_member, require_subset
 from flatppl.values.sets import Box, Set, enclosing
 
+_LEAVES = (graph.Parameter, graph.External, graph.Draw)
 OnDraw = Callable[[law.Draw, Measure], Value]
 
 
@@ -39,9 +43,14 @@ class Evaluator:
         self._failures: dict[Node, Deferred] = {}
         #: The input or draw that each variable of the program stands for.
         self.sources: dict[object, Node] = {}
+        self._outdated: dict[Span, str] = {}
+        self._sizes = Sizes()
+        self._depth = self._operations = 0  # of the outermost call that is running
 
     def __call__(self, root: Node) -> Value:
         done = self.values
+        if root in done:
+            return done[root]
         for node in graph.ancestors([root], lambda node: () if node in done or node in self._failures else node.args):
             if node not in done and node not in self._failures:
                 self._settle(node)
@@ -58,25 +67,43 @@ class Evaluator:
         except Deferred as error:
             self._failures[node] = error
             return
-        except RecursionError:
-            raise CompilationError("functions or measures are nested too deeply here", node.span) from None
-        if isinstance(node, graph.Parameter | graph.External | graph.Draw):
+        if isinstance(node, _LEAVES):
             self.sources.update(dict.fromkeys(nodes_of(value), node))
         if isinstance(value, Distribution):
             with node.span:
                 value.refuse_if_invalid()
 
     def check(self, module: ModuleGraph) -> None:
-        """Raises the first static error in a module. What only some queries would meet is left to them."""
-        for loaded in module.loaded:
-            self.check(loaded)
-        for node in (*module.bindings.values(), *module.unnamed):
-            self.try_to(node)
-        for span, node in module.reified:
-            if not node.free and (value := self.try_to(node)) is not None and not is_data(value):
-                raise CompilationError(
-                    f"`kernelof` takes a value, not {value.describe()}; for a measure use `functionof`", span
-                )
+        """Raises the first static error in a module, and notes its older spellings.
+
+        What only some queries would meet is left to them.
+        """
+        for part in module.with_loaded():
+            for node in (*part.bindings.values(), *part.unnamed):
+                self.try_to(node)
+            for span, form, node in part.reified:
+                if node.free or (value := self.try_to(node)) is None or is_data(value):
+                    continue
+                if form != "lawof" or not isinstance(value, Measure):
+                    hint = "; for a measure use `functionof`" if isinstance(value, Measure) else ""
+                    raise CompilationError(f"`{form}` takes a value, not {value.describe()}{hint}", span)
+                self._outdated[span] = LAW_OF_MEASURE
+            module.outdated.update(part.outdated)
+        module.outdated.update(self._outdated)
+
+    def leave_unread(self, node: graph.LoadData) -> None:
+        """Makes the content of a data file variables."""
+        with node.span:
+            try:
+                self.values[node] = self.value_set(node).template(node.name)
+            except Deferred as error:
+                self._failures[node] = error
+
+    def require_files(self) -> None:
+        """Raises if a data file could not be read."""
+        for error in self._failures.values():
+            if isinstance(error, MissingFile):
+                raise error.with_traceback(None)
 
     def try_to(self, node: Node) -> Value | None:
         try:
@@ -88,8 +115,8 @@ class Evaluator:
         """The declared set of an input, the support of a draw, or a set that encloses a computed value."""
         if isinstance(node, graph.Parameter | graph.External):
             return expect(self(node.args[0]), Set, "the argument")
-        if isinstance(node, graph.LoadData):
-            return expect(self(node.args[1]), Set, "`valueset` of `load_data`")
+        if isinstance(node, graph.LoadData | graph.Substitute):
+            return expect(self(node.args[1]), Set, "the declared set")
         if isinstance(node, graph.Draw):
             return expect(self(node.args[0]), Measure, "the argument of a draw").support().map_boxes(Box.widened)
         return enclosing(self(node))
@@ -98,41 +125,56 @@ class Evaluator:
         self, body: Body, captured: Sequence[Value], inputs: Sequence[Value], on_draw: OnDraw = _as_variables
     ) -> Value:
         values = dict(zip((*body.captures, *body.inputs), (*captured, *inputs), strict=True))
-        for node in body.nodes:
-            values[node] = self._step(node, [values[arg] for arg in node.args], on_draw)
+        self._operations = len(body.nodes) + (self._operations if self._depth else 0)
+        if self._operations > limits.EXPANDED_OPERATIONS:
+            raise too_much_work()
+        self._depth += 1
+        try:
+            for node in body.nodes:
+                values[node] = self._step(node, [values[arg] for arg in node.args], on_draw)
+        finally:
+            self._depth -= 1
         return values[body.output]
 
     def _step(self, node: Node, args: list[Value], on_draw: OnDraw) -> Value:
         with node.span:
-            match node:
-                case graph.Builtin():
-                    return expect(node.value, Value, "a built-in")
-                case graph.Call():
-                    return self._call(node, args)
-                case graph.Literal():
-                    return Text(node.value) if isinstance(node.value, str) else tensor(node.value)
-                case graph.Parameter() | graph.External():
-                    return expect(args[0], Set, "the argument").template(node.name)
-                case graph.Draw():
-                    measure = expect(args[0], Measure, "what is drawn from")
-                    require_probability(measure, "a draw")
-                    return on_draw(_draw(node), measure)
-                case graph.Function():
-                    return self._function(node, args)
-                case graph.Law():
-                    return self._law(node, args)
-                case graph.Aggregation():
-                    operation = aggregation.metricsum if node.is_metric else aggregation.aggregate
-                    return operation(args[0], node.axes, node.kept, lambda axes: self.run(node.body, args[1:], axes))
-                case graph.Component():
-                    return access.component(args[0], node.index, node.count)
-                case graph.LoadData():
-                    path = expect(args[0], Text, "`source` of `load_data`", "a string").text
-                    return load_data(path, node.read, expect(args[1], Set, "`valueset` of `load_data`"))
-                case graph.Substitute():
-                    return require_member(args[0], expect(args[1], Set, "the argument"), f"`{node.name}`")
-                case graph.ValueSet():
-                    return enclosing(args[0]) if node.free else self.value_set(node.args[0])
+            result = self._call(node, args) if type(node) is graph.Call else self._special(node, args, on_draw)
+            self._sizes.record(node, args, result)
+        return result
+
+    def _special(self, node: Node, args: list[Value], on_draw: OnDraw) -> Value:
+        match node:
+            case graph.Builtin():
+                return expect(node.value, Value, "a built-in")
+            case graph.Literal(value=Value()):
+                return expect(node.value, Value, "a bound value")
+            case graph.Literal():
+                return Text(node.value) if isinstance(node.value, str) else tensor(node.value)
+            case graph.Parameter() | graph.External():
+                return expect(args[0], Set, "the argument").template(node.name)
+            case graph.Draw():
+                measure = expect(args[0], Measure, "what is drawn from")
+                require_probability(measure, "a draw")
+                return on_draw(_draw(node), measure)
+            case graph.Function():
+                return self._function(node, args)
+            case graph.Law():
+                return self._law(node, args)
+            case graph.Aggregation():
+                operation = aggregation.metricsum if node.is_metric else aggregation.aggregate
+                return operation(args[0], node.axes, node.kept, lambda axes: self.run(node.body, args[1:], axes))
+            case graph.Component():
+                return access.component(args[0], node.index, node.count)
+            case graph.LoadData():
+                path = expect(args[0], Text, "`source` of `load_data`", "a string").text
+                return load_data(path, node.read, expect(args[1], Set, "`valueset` of `load_data`"))
+            case graph.Substitute():
+                declared = expect(args[1], Set, "the argument")
+                if isinstance(node.args[0], graph.Parameter):
+                    require_subset(self.value_set(node.args[0]), declared, f"`{node.name}`")
+                return require_member(args[0], declared, f"`{node.name}`")
+            case graph.ValueSet():
+                return enclosing(args[0]) if node.free else self.value_set(node.args[0])
         raise AssertionError(f"{node.name} has no value outside its function")
 
     def _call(self, node: graph.Call, args: list[Value]) -> Value:
@@ -140,6 +182,13 @@ class Evaluator:
         if not isinstance(callee, Function):
             hint = "; use `logdensityof(L, point)`" if isinstance(callee, Likelihood) else ""
             raise CompilationError(f"{callee.describe()} cannot be called{hint}")
+        builtin = node.builtin
+        if builtin in ("get", "get0") and split > 2 and isinstance(args[1], Tuple):
+            index = node.args[2]
+            if not isinstance(index, graph.Literal) or index.is_named:
+                raise CompilationError("the index of a tuple must be written as a literal")
+        if today := todays_spelling(builtin, args[1:], node.keywords):
+            self._outdated[node.span] = today
         result = callee.call(args[1:split], dict(zip(node.keywords, args[split:], strict=True)))
         for made in (
             result.observations if isinstance(result, Likelihood) else [result] if isinstance(result, Measure) else []

@@ -7,12 +7,13 @@ import itertools
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from operator import attrgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 from flatppl.errors import Span
 from flatppl.syntax.tree import Statement
 
 _serials = itertools.count()
+_CLOSED: frozenset[object] = frozenset()
 
 
 class Phase(enum.IntEnum):
@@ -32,24 +33,25 @@ class Node:
     is_named: bool = field(default=False, kw_only=True)
     serial: int = field(init=False)
     phase: Phase = field(init=False)
-    #: The inputs of enclosing functions that it depends on.
-    free: frozenset[Input] = field(init=False)
+    #: The scopes of the inputs of enclosing functions that it depends on.
+    free: frozenset[object] = field(init=False)
 
     def __post_init__(self) -> None:
-        self.serial = next(_serials)
-        self.phase, self.free = _LEAST_PHASE.get(type(self), Phase.FIXED), frozenset()
+        kind, free = type(self), _CLOSED
+        least = phase = _LEAST_PHASE.get(kind, Phase.FIXED)
         for arg in self.args:
-            self.phase = max(self.phase, arg.phase)
-            if arg.free:
-                self.free |= arg.free
-        if isinstance(self, Input):
-            self.free = frozenset([self])
-        elif isinstance(self, Parameter | External):
-            self.phase = _LEAST_PHASE.get(type(self), Phase.FIXED)
+            if arg.phase > phase:
+                phase = arg.phase
+            if arg.free and arg.free is not free:
+                free = free | arg.free if free and not free <= arg.free else arg.free
+        self.serial, self.phase = next(_serials), least if kind is Parameter or kind is External else phase
+        self.free = frozenset([self.scope]) if isinstance(self, Input) else free
 
 
 @dataclass(eq=False, slots=True)
 class Literal(Node):
+    """A number, a string or a vector of numbers as it was written, or a value that was bound to an external."""
+
     value: Any
 
 
@@ -111,6 +113,8 @@ class ValueSet(Node):
 class Input(Node):
     """An input of a function or an axis of an aggregation. `stands_for` is the boundary node that it replaced."""
 
+    #: The same object for all inputs of one function.
+    scope: object
     stands_for: Node | None = None
 
 
@@ -173,6 +177,15 @@ def ancestors(roots: Iterable[Node], parents: Callable[[Node], Sequence[Node]] =
     return sorted(seen, key=attrgetter("serial"))
 
 
+class Load(NamedTuple):
+    """The range of text that gives `load_module` or `load_data` its path, and that path unless it is computed."""
+
+    start: int
+    end: int
+    path: str | None
+    is_module: bool
+
+
 @dataclass(eq=False)
 class ModuleGraph:
     """The bindings of one module, in source order."""
@@ -182,9 +195,25 @@ class ModuleGraph:
     #: The bindings that hold a loaded or a standard module.
     modules: dict[str, Any] = field(default_factory=dict)
     loaded: list[ModuleGraph] = field(default_factory=list)
+    loads: list[Load] = field(default_factory=list)
+    #: The bindings that are written `external(...)`, with that range of text.
+    externals: dict[str, tuple[int, int]] = field(default_factory=dict)
     #: What is evaluated only to check it: discarded values, and inputs of this module that were replaced.
     unnamed: list[Node] = field(default_factory=list)
-    #: The first argument of each `kernelof`, before its boundaries were cut.
-    reified: list[tuple[Span, Node]] = field(default_factory=list)
+    #: Each `kernelof` and `lawof`, with its first argument as it was before any boundary was cut.
+    reified: list[tuple[Span, str, Node]] = field(default_factory=list)
     #: Older spellings that were accepted, each with what to write today.
-    outdated: list[tuple[Span, str]] = field(default_factory=list)
+    outdated: dict[Span, str] = field(default_factory=dict)
+
+    def with_loaded(self) -> list[ModuleGraph]:
+        """Each module that it loads, directly or not, and then itself."""
+        found: dict[ModuleGraph, None] = {}
+
+        def visit(module: ModuleGraph) -> None:
+            for loaded in module.loaded:
+                if loaded not in found:
+                    visit(loaded)
+            found[module] = None
+
+        visit(self)
+        return list(found)

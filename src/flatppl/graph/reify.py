@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import replace
 
 from flatppl.errors import CompilationError, Span, quoted
@@ -16,7 +16,7 @@ def body_of(output: Node, inputs: Sequence[Node], inside: Callable[[Node], bool]
 
 
 def function_body(output: Node, inputs: Sequence[Input]) -> Body:
-    own = frozenset(inputs)
+    own = {node.scope for node in inputs}
     return body_of(output, inputs, lambda node: not own.isdisjoint(node.free))
 
 
@@ -45,17 +45,23 @@ def with_boundaries(output: Node, inputs: Mapping[Node, Input]) -> Node:
     return new.get(output, output)
 
 
-def parameters_of(output: Node) -> list[Parameter]:
-    """The `elementof` leaves behind a node, which are its inputs if no boundary is listed."""
-    reached = ancestors(
-        [output], lambda node: () if isinstance(node, Parameter) or node.phase == Phase.FIXED else node.args
-    )
-    return [node for node in reached if isinstance(node, Parameter)]
+def parameters_of(output: Node, own: Container[Node]) -> list[Node]:
+    """The `elementof` leaves behind a node, which are its inputs if no boundary is listed.
+
+    `own` has what stands for the parameters of this module, which a module that loads it may have replaced.
+    """
+
+    def is_leaf(node: Node) -> bool:
+        return isinstance(node, Parameter) or node in own
+
+    reached = ancestors([output], lambda node: () if is_leaf(node) or node.phase == Phase.FIXED else node.args)
+    return list(filter(is_leaf, reached))
 
 
 def function_of(span: Span, output: Node, inputs: Mapping[str, Input], name: str, ordered: bool = True) -> Function:
     body = function_body(output, list(inputs.values()))
-    if outer := {source.name for capture in body.captures for source in capture.free}:
+    if any(capture.free for capture in body.captures):
+        outer = {node.name for node in ancestors(body.captures) if isinstance(node, Input)}
         raise CompilationError(
             f"a function cannot read {quoted(sorted(outer))} of the function around it; pass it as an argument"
         )

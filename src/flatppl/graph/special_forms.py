@@ -14,13 +14,16 @@ from flatppl.graph.builder import PLACEHOLDER, SPECIAL_FORMS, Axes, Builder, Fil
 from flatppl.graph.nodes import ModuleGraph, Node, Phase
 from flatppl.graph.versions import require_version
 from flatppl.syntax import tree
+from flatppl.values.data import Value
 
 Form = Callable[[Builder, tree.Call], Node | Namespace]
 
 
-def build_module(source: Source, files: Files, substitutions: Mapping[str, Node] | None = None) -> ModuleGraph:
-    """The graph of a module, with some of its inputs replaced by nodes of the module that loads it."""
-    return Builder(source, files, substitutions or {}).build()
+def build_module(
+    source: Source, files: Files, substitutions: Mapping[str, Node], constants: Mapping[str, Value]
+) -> ModuleGraph:
+    """The graph of a module, with some of its inputs replaced by nodes of the module that loads it, or by values."""
+    return Builder(source, files, substitutions, constants).build()
 
 
 def _form(*names: str) -> Callable[[Form], Form]:
@@ -35,7 +38,8 @@ def _positional(builder: Builder, call: tree.Call, count: int) -> list[tree.Expr
     if call.keywords or len(call.args) != count:
         name = builder.builtin_name(call.callee)
         hint = "; for a law with inputs use `kernelof`" if name == "lawof" else ""
-        raise CompilationError(f"`{name}` takes {count} positional argument{'s' * (count > 1)} and no keywords{hint}")
+        message = f"`{name}` takes {count} positional argument{'s' * (count > 1)} and no keywords{hint}"
+        raise CompilationError(message, stage="parse" if name == "fn" else None)
     return call.args
 
 
@@ -53,7 +57,9 @@ def _leaf(builder: Builder, call: tree.Call) -> Node:
 
 @_form("lawof")
 def _lawof(builder: Builder, call: tree.Call) -> Node:
-    return reify.law_of(call.span, builder.node(*_positional(builder, call, 1)), builder.name)
+    x = builder.node(*_positional(builder, call, 1))
+    builder.module.reified.append((call.span, "lawof", x))
+    return reify.law_of(call.span, x, builder.name)
 
 
 @contextmanager
@@ -85,7 +91,7 @@ def _lambda(builder: Builder, call: tree.Call) -> Node:
                 raise CompilationError(
                     f"`{name}` cannot name an argument: it is {'repeated' if name in scope.inputs else 'reserved'}"
                 )
-            scope.inputs[name] = graph.Input(call.span, (), name=name)
+            scope.inputs[name] = graph.Input(call.span, (), scope, name=name)
         if isinstance(written.body, tree.Lambda):
             raise CompilationError("the body of a lambda cannot be a lambda; give one function several arguments")
         return _function(builder, call, builder.node(written.body), scope.inputs)
@@ -96,7 +102,7 @@ def _fn(builder: Builder, call: tree.Call) -> Node:
     with _scope(builder, "fn") as scope:
         output = builder.node(*_positional(builder, call, 1))
         if not scope.inputs:
-            raise CompilationError("`fn` needs at least one hole `_`")
+            raise CompilationError("`fn` needs at least one hole `_`", stage="parse")
         return _function(builder, call, output, scope.inputs)
 
 
@@ -104,24 +110,26 @@ def _listed_boundaries(builder: Builder, call: tree.Call) -> dict[str, Node]:
     if call.args[1:] and call.keywords:
         raise CompilationError("name all boundaries, or none")
     boundaries: dict[str, Node] = {}
+    seen: set[Node] = set()
     for keyword, written in [*((None, arg) for arg in call.args[1:]), *call.keywords.items()]:
         with written.span:
             if not isinstance(written, tree.Name):
                 raise CompilationError("a boundary must be the name of a binding or a placeholder")
             node, placeholder = builder.node(written), PLACEHOLDER.fullmatch(written.name)
             name = keyword or (placeholder[1] if placeholder else written.name)
-            if name in boundaries or node in boundaries.values():
+            if name in boundaries or node in seen:
                 raise CompilationError(f"`{written.name}` is a boundary twice")
             if node.phase == Phase.FIXED:
                 raise CompilationError(
                     f"`{written.name}` is fixed, so it cannot be an input; declare it with `elementof`"
                 )
             boundaries[name] = node
+            seen.add(node)
     return boundaries
 
 
 def _traced_boundaries(builder: Builder, output: Node) -> dict[str, Node]:
-    parameters = reify.parameters_of(output)
+    parameters = reify.parameters_of(output, builder.own_parameters)
     for parameter in parameters:
         if not parameter.is_named:
             raise CompilationError("this `elementof` needs a name to become an input", parameter.span)
@@ -143,8 +151,9 @@ def _reify(builder: Builder, call: tree.Call) -> Node:
         if isinstance(node, graph.Parameter) and node not in builder.own_parameters:
             raise CompilationError(f"the parameter `{node.name}` of another module cannot become an input")
     if is_kernel:
-        builder.module.reified.append((call.span, output))
-    inputs = {name: graph.Input(node.span, (), node, name=name) for name, node in boundaries.items()}
+        builder.module.reified.append((call.span, "kernelof", output))
+    own_scope = object()
+    inputs = {name: graph.Input(node.span, (), own_scope, node, name=name) for name, node in boundaries.items()}
     output = reify.with_boundaries(output, dict(zip(boundaries.values(), inputs.values(), strict=True)))
     if is_kernel:
         output = reify.law_of(call.span, output, builder.name)
@@ -192,7 +201,7 @@ def _load_module(builder: Builder, call: tree.Call) -> Namespace:
         raise CompilationError("`load_module` takes a path, and then inputs to replace by keyword")
     path = builder.text(builder.node(call.args[0]), "the path of a module")
     module = builder.files.module(path, {name: builder.node(value) for name, value in call.keywords.items()})
-    builder.module.outdated += module.outdated
+    builder.module.loads.append(graph.Load(call.args[0].span.start, call.args[0].span.end, path, True))
     builder.module.loaded.append(module)
     return module
 
@@ -202,6 +211,8 @@ def _standard_module(builder: Builder, call: tree.Call) -> Namespace:
     name, ranges = (builder.text(builder.node(arg), "each argument") for arg in _positional(builder, call, 2))
     library = standard.standard_module(name)
     require_version(ranges, standard.VERSION, f"the module `{name}`")
+    if today := getattr(standard, "FORMER_NAMES", {}).get(name):
+        builder.outdated(call.span, f'"{name}" is a former name; today\'s module is "{today}"')
     return library
 
 
@@ -211,4 +222,6 @@ def _load_data(builder: Builder, call: tree.Call) -> Node:
     if len(call.args) + len(call.keywords) != 2 or given.keys() != {"source", "valueset"}:
         raise CompilationError("`load_data` takes `source` and `valueset`")
     args = builder.node(given["source"]), builder.node(given["valueset"])
+    path = args[0].value if isinstance(args[0], graph.Literal) and isinstance(args[0].value, str) else None
+    builder.module.loads.append(graph.Load(given["source"].span.start, given["source"].span.end, path, False))
     return graph.LoadData(call.span, args, builder.files.read, name=builder.name)

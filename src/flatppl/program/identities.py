@@ -55,7 +55,8 @@ def _mul(a: Node, b: Node) -> Node | None:
     for factor, other in ((a, b), (b, a)):
         if (value := uniform_value(factor)) in (1, -1):
             return other if value == 1 else -other
-    return b * a if a.serial > b.serial else None  # one order, so that both spellings are one node
+    # One order, so that both spellings are one node. Constants go first, since their age differs between equal programs.
+    return b * a if (a.value is None, a.serial) > (b.value is None, b.serial) else None
 
 
 @_rule(ew.div)

@@ -9,7 +9,7 @@ from typing import TypeVar
 from flatppl import limits
 from flatppl.errors import CompilationError, Source, Span
 from flatppl.syntax import tree
-from flatppl.syntax.tokens import Doc, Token, syntax_error, tokenize
+from flatppl.syntax.tokens import TOO_DEEP, Doc, Token, syntax_error, tokenize
 
 T = TypeVar("T")
 
@@ -39,7 +39,7 @@ class _Parser:
     def __init__(self, source: Source) -> None:
         self.source, self.tokens, self.at, self.depth = source, tokenize(source), 0, 0
         self.uses: list[tree.Name] = []
-        self.arguments: list[str] = []  # of the lambdas that are open
+        self.arguments: frozenset[str] = frozenset()  # of the lambdas that are open
 
     def peek(self, ahead: int = 0) -> str:
         return self.tokens[self.at + ahead].kind
@@ -83,7 +83,7 @@ class _Parser:
     def deepen(self) -> None:
         self.depth += 1
         if self.depth > limits.NESTING_DEPTH:
-            raise self.error(f"this expression is nested more than {limits.NESTING_DEPTH} deep; give its parts names")
+            raise self.error(TOO_DEEP)
 
     def builtin(self, name: str, start: int, args: list[tree.Expression], dotted: bool = False) -> tree.Call:
         span = self.span(start)
@@ -144,6 +144,8 @@ class _Parser:
         else:
             while self.accept(","):
                 names.append(self.name())
+            if self.peek() == "[":
+                raise self.error("`:=` binds one name, not several")
             if self.accept("~"):
                 value = self.builtin("draw", start, [self.expression()])
             else:
@@ -154,6 +156,8 @@ class _Parser:
             if doc is not None or self.tokens[self.at].value.is_block:
                 raise self.error("a binding takes one doc comment, and a `%%%` block goes before it")
             doc = self.advance().value
+        if self.peek() == "->":
+            raise self.error("a lambda starts with one name or `(a, b, ...)`, and needs parentheses as an operand")
         if self.peek() not in ("separator", "end"):
             raise self.expected("an operator or the end of the statement")
         return tree.Statement(span, names, value, self.uses, doc)
@@ -174,7 +178,7 @@ class _Parser:
         return names
 
     def function(self, start: int, parameters: list[str]) -> tree.Lambda:
-        outer, self.arguments = self.arguments, self.arguments + parameters
+        outer, self.arguments = self.arguments, self.arguments.union(parameters)
         body = self.expression()
         self.arguments = outer
         return tree.Lambda(self.span(start), parameters, body)
@@ -304,6 +308,8 @@ class _Parser:
             raise CompilationError("name all fields of a record, or none for a tuple", self.span(start), "parse")
         if len(args) == 1 and self.peek(-2) != ",":
             return args[0]
+        if len(args) == 1:
+            raise CompilationError("a tuple has at least two components", self.span(start), "parse")
         call = self.builtin("tuple" if args else "record", start, args)
         call.keywords = keywords
         return call

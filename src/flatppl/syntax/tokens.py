@@ -10,14 +10,14 @@ import numpy as np
 from flatppl import limits
 from flatppl.errors import CompilationError, Source, Span
 
-_D = r"[0-9](?:_?[0-9])*"
+_D = r"[0-9](?:_?[0-9])*+"
 _TOKEN = re.compile(
-    rf"""[ \t]*(?:
+    rf"""[ \t]*+(?:
       (?P<name>[A-Za-z_][A-Za-z0-9_]*)
     | (?P<number>0[xX][0-9a-fA-F](?:_?[0-9a-fA-F])* | (?:{_D}(?:\.(?:{_D})?)? | \.{_D})(?:[eE][+-]?{_D})?)
     | (?P<symbol>:=|->|\.?(?:<=|>=|==|!=|&&|\|\||[-+*/^<>!])|[()\[\],;.:=~])
     | (?P<newline>\r\n|\r|\n)
-    | (?P<string>"(?:[^"\\]|\\.)*+")
+    | (?P<string>"(?:[^"\\]++|\\.)*+")
     | (?P<comment>\#[^\r\n]*)
     | (?P<doc>%[^\r\n]*)
     | (?P<end>\Z)
@@ -27,7 +27,8 @@ _TOKEN = re.compile(
 # Data written into a model: one match for a whole vector of plain numbers.
 _PLAIN = r"[ \t\r\n]*+-?+(?:[0-9]++\.[0-9]*+(?:[eE][+-]?[0-9]++)?|[0-9]++[eE][+-]?[0-9]++|[0-9]{1,18}+)[ \t\r\n]*+"
 _NUMBERS = re.compile(rf"\[({_PLAIN}(?:,{_PLAIN})*+),?[ \t\r\n]*\]")
-_ESCAPES = {'"': '"', "\\": "\\", "n": "\n", "t": "\t", "r": "\r", "0": "\0"}
+ESCAPES = {'"': '"', "\\": "\\", "n": "\n", "t": "\t", "r": "\r", "0": "\0"}
+TOO_DEEP = f"this expression is nested more than {limits.NESTING_DEPTH} deep, which is the limit; give its parts names"
 _KEYWORDS = frozenset({"in", "true", "false", "all", "only"})
 _OPERAND_ENDS = frozenset({"name", "literal", "true", "false", "all", "only", ")", "]"})
 _LINE_ENDS = _OPERAND_ENDS | {"!", ".!", ".", ",", "doc"}
@@ -75,6 +76,8 @@ def tokenize(source: Source) -> list[Token]:
                 value = np.array(list(map(float if is_real else int, numbers[1].split(","))))
             elif kind in "([":
                 brackets.append(Token(kind, value, start, position))
+                if len(brackets) > limits.NESTING_DEPTH:
+                    raise syntax_error(TOO_DEEP, source, start, position)
             elif kind in ")]" and brackets:
                 brackets.pop()
         elif kind == "number":
@@ -97,6 +100,10 @@ def tokenize(source: Source) -> list[Token]:
             message = "this string is never closed" if value == '"' else f"unexpected character {value!r}"
             raise syntax_error(message, source, start, position)
         tokens.append(Token(kind, value, start, position))
+        if len(tokens) > limits.SOURCE_TOKENS:
+            raise syntax_error(
+                f"the source is past the limit of {limits.SOURCE_TOKENS:,} tokens", source, start, position
+            )
 
 
 def _number(source: Source, start: int, end: int) -> int | float:
@@ -113,10 +120,10 @@ def _number(source: Source, start: int, end: int) -> int | float:
 
 def _string(source: Source, start: int, end: int) -> str:
     def unescape(match: re.Match[str]) -> str:
-        if match[1] not in _ESCAPES:
+        if match[1] not in ESCAPES:
             at = start + 1 + match.start()
             raise syntax_error(f"unknown escape `{match[0]}`", source, at, at + 2)
-        return _ESCAPES[match[1]]
+        return ESCAPES[match[1]]
 
     return re.sub(r"\\(.)", unescape, source.text[start + 1 : end - 1], flags=re.DOTALL)
 

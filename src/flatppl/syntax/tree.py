@@ -86,3 +86,14 @@ class Statement:
     #: The names of bindings that the value may refer to.
     uses: list[Name]
     doc: Doc | None
+
+    @property
+    def documented_text(self) -> str:
+        if self.doc is None:
+            return self.span.text
+        text, tag = self.doc.text, self.doc.markup.replace("md", "")
+        return f"%%%{tag}\n{text}\n%%%\n{self.span.text}" if self.doc.is_block else f"%{tag} {text}\n{self.span.text}"
+
+    def place_of(self, name: str) -> int:
+        """Where one of its names is written."""
+        return next(target.span.start for target in self.names if target.name == name)

@@ -36,6 +36,9 @@ class Tensor(Value):
     levels: tuple[int, ...]
     transposed: bool = False
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _known_tensor, (type(self), known(self.node, "a pickled value"), self.levels, self.transposed)
+
     @property
     def outer_shape(self) -> Shape:
         return self.node.shape[: self.levels[0]] if self.levels else ()
@@ -51,6 +54,10 @@ class Tensor(Value):
             words.append(f"{'transposed ' * self.transposed}{noun}[{size}]")
             shape = shape[rank:]
         return f"{'an' if words[0][0] == 'a' else 'a'} {' of '.join(words)} of {kind}s".replace("complexs", "complexes")
+
+
+def _known_tensor(kind: type[Tensor], content: Any, levels: tuple[int, ...], transposed: bool) -> Tensor:
+    return kind(P.constant(content), levels, transposed)
 
 
 @dataclass(frozen=True, eq=False)
@@ -150,9 +157,11 @@ def known_integer(value: Value, what: str) -> int:
 
 
 def checked_shape(shape: Shape) -> Shape:
-    if math.prod(shape) > limits.ARRAY_ELEMENTS or max(shape, default=0) > limits.ARRAY_ELEMENTS or len(shape) > 16:
+    if len(shape) > limits.ARRAY_AXES:
+        raise CompilationError(f"an array with {len(shape):,} axes is past the limit of {limits.ARRAY_AXES}")
+    if math.prod(length or 1 for length in shape) > limits.ARRAY_ELEMENTS:
         raise CompilationError(
-            f"an array of shape {list(shape)} is past the limit of {limits.ARRAY_ELEMENTS:,} elements in 16 axes"
+            f"an array of shape {list(shape)} is past the limit of {limits.ARRAY_ELEMENTS:,} elements"
         )
     return shape
 
@@ -160,7 +169,7 @@ def checked_shape(shape: Shape) -> Shape:
 def shape_from(size: Value, what: str = "a size") -> Shape:
     """The shape that a `size` argument means: an integer, or a vector of them."""
     node = numbers(size, what, 1 if isinstance(size, Tensor) and size.levels else 0, Kind.INT)
-    shape = tuple(int(length) for length in np.atleast_1d(known(node, what)))
+    shape = tuple(int(length) for length in np.atleast_1d(known(node, what))[: 2 * limits.ARRAY_AXES])
     if not shape or min(shape) < 0:
         raise CompilationError(f"{what} cannot be {list(shape)}")
     return checked_shape(shape)
@@ -248,6 +257,8 @@ def vector_of(items: Sequence[Value]) -> Value:
     if all(isinstance(item, Text) for item in items):
         return Items(tuple(items))
     for item in items:
+        if isinstance(item, Text):
+            raise CompilationError("a vector cannot mix strings and numbers")
         if not isinstance(item, Tensor | Items):
             hint = "; use a table" if isinstance(item, Record) else ""
             raise CompilationError(f"a vector of numbers cannot hold {item.describe()}{hint}")
@@ -263,7 +274,7 @@ def vector_of(items: Sequence[Value]) -> Value:
 def merged_fields(parts: Iterable[Mapping[str, V]]) -> dict[str, V]:
     merged: dict[str, V] = {}
     for part in parts:
-        if repeated := merged.keys() & part.keys():
+        if repeated := [name for name in part if name in merged]:
             raise CompilationError(f"the field {quoted(sorted(repeated))} occurs twice")
         merged.update(part)
     return merged
@@ -303,6 +314,8 @@ def relabelled(value: Value, names: Sequence[str]) -> Fields:
     """A scalar, the elements of a vector, or the fields of a record or table, under `names` in order."""
     if isinstance(value, Fields):
         parts = list(value.fields.values())
+    elif isinstance(value, Tensor) and value.levels and length_of(value) != len(names):
+        parts = []
     else:
         parts = [value] if isinstance(value, Tensor) and not value.levels else elements(value)
     if len(parts) != len(names):
