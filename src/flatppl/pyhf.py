@@ -132,7 +132,8 @@ class PyhfView:
         data, given = _vector_of("data", {name: evaluator(externals[name]) for name in names if name in externals})
         bound = {externals[name]: value for name, value in given.items()}
         target = target_of(self.module, self._settings.likelihood or "likelihood", Lowering(None), bound)
-        total = target.lowered(lambda: summed(target.terms(Record(values))))
+        point = Record({name: values[name] for name in getattr(target.subject, "inputs", values) if name in values})
+        total = target.lowered(lambda: summed(target.terms(point)))
         target.require_closed([total], [pars, data])
         compiled = _compiled([pars, data] if given else [pars], total, dtype)
 

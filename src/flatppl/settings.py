@@ -66,6 +66,9 @@ def settings_of(module: Module) -> Settings | None:
     """Those of the first literal record named `pyhf_measurement` or `pyhf_measurement_*` that has `selected = true`."""
     from flatppl.api.module import graph_of
 
+    if known := vars(module).get("_settings"):  # an import has them without parsing its text
+        settings: Settings = known
+        return settings
     for name, node in graph_of(module).bindings.items():
         if name == RECORD_NAME or name.startswith(f"{RECORD_NAME}_"):
             try:

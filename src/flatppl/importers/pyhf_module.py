@@ -27,7 +27,6 @@ from flatppl.importers.workspace import (
     read_workspace,
 )
 from flatppl.importers.writer import Writer, listed, literal
-from flatppl.settings import RECORD_NAME
 
 
 def from_pyhf(
@@ -153,19 +152,18 @@ class _Text:
         w.section("Each channel alone.")
         for stem, channel in self.channels.values():
             w.define(channel["expected"], f"{self.expected}[{list(range(start, start + channel['bins']))}]")
-            w.bind(f"{stem}_likelihood", self.model.counts(channel["expected"], channel["observed"]))
+            w.aside(f"{stem}_likelihood", self.model.counts(channel["expected"], channel["observed"]))
             start += channel["bins"]
 
     def write_settings(self, measurement: Measurement, selected: bool, channel_order: list[str]) -> None:
         record = {
-            "name": measurement.name,
             "selected": selected,
             "poi": measurement.poi and self.bindings[measurement.poi],
             "likelihood": self.likelihood,
             "parameters": {self.bindings[name]: _settings(name, p) for name, p in measurement.parameters.items()},
             "channels": dict(self.channels[name] for name in channel_order),
         }
-        self.writer.settings(RECORD_NAME if measurement.name is None else f"{RECORD_NAME}_{measurement.name}", record)
+        self.writer.settings(measurement.name, record)
 
 
 def _settings(name: str, parameter: Parameter) -> dict[str, Any]:

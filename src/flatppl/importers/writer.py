@@ -5,13 +5,16 @@ from __future__ import annotations
 import itertools
 import re
 from collections.abc import Iterable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from flatppl.api.context import Context
-from flatppl.api.module import Module, flatppl
+from flatppl.api.module import Module
 from flatppl.builtins import BASE
+from flatppl.importers.imported import ImportedModule, Line
+from flatppl.settings import RECORD_NAME, Settings, settings_from
 from flatppl.values.functions import Function
 
 _RESERVED = {
@@ -64,7 +67,8 @@ class Writer:
     """The statements of one module, and the names that they have taken."""
 
     def __init__(self, origin: str) -> None:
-        self._lines = [f"# Imported from {origin}.", 'flatppl_compat = "0.1"']
+        self._lines: list[str | Line] = [f"# Imported from {origin}.", 'flatppl_compat = "0.1"']
+        self._settings: Settings | None = None
         self._taken: set[str] = set()
         self._aliases: dict[str, str] = {}
 
@@ -95,14 +99,18 @@ class Writer:
     def bind(self, wanted: str, expression: str) -> str:
         return self.define(self.claim(wanted), expression)
 
+    def aside(self, wanted: str, expression: str) -> None:
+        """Binds what no other binding uses, and few fits do."""
+        name = self.claim(wanted)
+        self._lines.append(Line(name, partial(str, f"{name} = {expression}")))
+
     def table(self, wanted: str, values: Any) -> str:
         """Binds a vector or a matrix of finite numbers."""
-        values = np.asarray(values)
-        numbers = list(map(repr, values.ravel().tolist()))
-        if values.ndim == 1:
-            return self.bind(wanted, f"[{listed(numbers)}]")
-        rows = f"[{listed(numbers, values.shape[1])}]"
-        return self.bind(wanted, self.call("array", rows, literal(list(values.shape)), "[1, 2]"))
+        name, values = self.claim(wanted), np.asarray(values)
+        elements = self.call("cartpow", "reals" if values.dtype.kind == "f" else "integers", literal([*values.shape]))
+        printed = partial(_printed_table, name, values, self.builtin("array"))
+        self._lines.append(Line(name, printed, f"{name} = {self.call('external', elements)}", values))
+        return name
 
     def builtin(self, name: str) -> str:
         """A member of the base module, which a name of the file may hide."""
@@ -136,17 +144,32 @@ class Writer:
     def joint(self, likelihoods: Sequence[str]) -> str:
         return likelihoods[0] if len(likelihoods) == 1 else self.call("joint_likelihood", listed(likelihoods))
 
-    def settings(self, wanted: str, record: dict[str, Any]) -> None:
-        """Binds a settings record, with a line for each parameter and each channel."""
-
-        def field(key: str, value: Any) -> str:
-            if not isinstance(value, dict):
-                return f"{key} = {literal(value)}"
-            entries = ",".join(f"\n        {name} = {literal(entry)}" for name, entry in value.items())
-            return f"{key} = record({entries})"
-
-        fields = [field(key, value) for key, value in record.items() if value not in (None, {})]
-        self.bind(wanted, self.call("record", listed(fields, 1)))
+    def settings(self, title: str | None, record: dict[str, Any]) -> None:
+        """Binds a settings record. Fields that are None or empty are left out."""
+        name = self.claim(RECORD_NAME if title is None else f"{RECORD_NAME}_{title}")
+        record = {key: value for key, value in {"name": title, **record}.items() if value not in (None, {})}
+        self._lines.append(Line(name, partial(_printed_settings, name, record)))
+        if record["selected"]:
+            self._settings = settings_from(record)
 
     def module(self, name: str, context: Context | None) -> Module:
-        return flatppl("\n".join(self._lines) + "\n", context=context, name=name)
+        return ImportedModule(name, self._lines, self._settings, context or Context())
+
+
+def _printed_table(name: str, values: np.ndarray, array: str) -> str:
+    numbers = list(map(repr, values.ravel().tolist()))
+    if values.ndim == 1:
+        return f"{name} = [{listed(numbers)}]"
+    return f"{name} = {array}([{listed(numbers, values.shape[1])}], {[*values.shape]}, [1, 2])"
+
+
+def _printed_settings(name: str, record: dict[str, Any]) -> str:
+    """With a line for each parameter and each channel."""
+
+    def field(key: str, value: Any) -> str:
+        if not isinstance(value, dict):
+            return f"{key} = {literal(value)}"
+        entries = ",".join(f"\n        {binding} = {literal(entry)}" for binding, entry in value.items())
+        return f"{key} = record({entries})"
+
+    return f"{name} = record({listed([field(key, value) for key, value in record.items()], 1)})"
