@@ -16,10 +16,12 @@ from flatppl.measures.base import Integration
 if TYPE_CHECKING:
     from flatppl.api.compiled import CompiledFunction
     from flatppl.api.transformed import TransformedFunction
+    from flatppl.importers.hs3.module import from_hs3
     from flatppl.importers.pyhf_module import from_pyhf
 
 #: The names whose modules are slow to import.
 _LATE = {
+    "from_hs3": "importers.hs3.module",
     "from_pyhf": "importers.pyhf_module",
     "CompiledFunction": "api.compiled",
     "TransformedFunction": "api.transformed",
@@ -40,6 +42,7 @@ __all__ = [
     "Reference",
     "TransformedFunction",
     "flatppl",
+    "from_hs3",
     "from_pyhf",
     "load",
 ]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import gzip
 import io
 import json
@@ -105,7 +106,7 @@ class Json:
     @property
     def bound(self) -> float:
         """A number, which may be infinite."""
-        return self.value if self.value in (math.inf, -math.inf) else self.number
+        return float(self.value) if type(self.value) is float and not math.isnan(self.value) else self.number
 
     def numbers(self, length: int | None = None) -> np.ndarray:
         shape = (len(self.of(list)) if length is None else length,)
@@ -139,7 +140,7 @@ def read(source: JsonSource, format: str, name: str | None = None) -> Json:
     label = os.fspath(given) if is_path else getattr(source, "name", None)
     document = Document(name or (label if isinstance(label, str) and label else f"<{format}>"), format)
     try:
-        return Json(json.loads(_decoded(given if is_text else _content(given, is_path))), document)
+        return Json(_parsed(_decoded(given if is_text else _content(given, is_path))), document)
     except json.JSONDecodeError as error:
         message = f"not valid JSON at line {error.lineno}, column {error.colno}: {error.msg}"
     except UnicodeDecodeError as error:
@@ -149,6 +150,16 @@ def read(source: JsonSource, format: str, name: str | None = None) -> Json:
     except (OSError, EOFError, ValueError, zlib.error) as error:
         message = f"cannot read the file: {getattr(error, 'strerror', None) or error}"
     raise CompilationError(message, stage=format, source=document.name)
+
+
+def _parsed(text: str) -> Any:
+    was_enabled = gc.isenabled()
+    gc.disable()  # JSON has no cycles, and looking for them doubles the time
+    try:
+        return json.loads(text)
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _content(source: Any, is_path: bool) -> str | bytes:

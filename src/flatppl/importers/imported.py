@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from flatppl.api.context import Context, build
-from flatppl.api.module import Module
+from flatppl.api.module import Module, externals_of
 from flatppl.api.places import DiskFile
 from flatppl.api.units import Unit
-from flatppl.graph.nodes import ModuleGraph
 from flatppl.settings import Settings
 from flatppl.values.data import tensor
 
@@ -32,47 +31,45 @@ class Line(NamedTuple):
 class ImportedModule(Module):
     """An ordinary module, but that its text is printed and parsed only when something needs it."""
 
-    def __init__(self, name: str, lines: Sequence[str | Line], settings: Settings | None, context: Context) -> None:
-        self._name, self._lines, self._settings = name, lines, settings
-        self._context, self._bound, self._gradient = context, {}, False
+    def __init__(
+        self, name: str, lines: Sequence[str | Line], settings: Settings | None, context: Context, is_lean: bool = False
+    ) -> None:
+        self._name, self._lines, self._settings, self._is_lean = name, lines, settings, is_lean
+        self._context, self._gradient = context, False
 
-    def _built(self, lines: list[str], values: Mapping[str, np.ndarray]) -> Module:
-        constants = {name: tensor(array) for name, array in values.items()}
-        unit = Unit(self._name, "\n".join([*lines, ""]), DiskFile.at("<flatppl>"), constants=constants)
+    @cached_property
+    def _parsed(self) -> Module:
+        """The text is generated from checked input, so it is not evaluated here to check it again."""
+        slow = [line for line in self._lines if isinstance(line, Line)]
+        texts = {line.name: line.lean if self._is_lean else line.printed() for line in slow}
+        constants = {line.name: tensor(line.values) for line in slow if self._is_lean and line.values is not None}
+        text = "".join(f"{line if isinstance(line, str) else texts[line.name]}\n" for line in self._lines)
+        unit = Unit(self._name, text, DiskFile.at("<flatppl>"), constants=constants)
         return Module(unit, self._context, build(unit, self._context))
 
     @cached_property
-    def _whole(self) -> Module:
-        return self._built([line if isinstance(line, str) else line.printed() for line in self._lines], {})
-
-    @cached_property
     def _lean(self) -> Module:
-        values = {line.name: line.values for line in self._lines if isinstance(line, Line) and line.values is not None}
-        return self._built([line if isinstance(line, str) else line.lean for line in self._lines], values)
+        return ImportedModule(self._name, self._lines, self._settings, self._context, is_lean=True)
 
-    @property
-    def _unit(self) -> Unit:  # type: ignore[override]
-        return self._whole._unit
-
-    @property
-    def _graph(self) -> ModuleGraph:  # type: ignore[override]
-        return self._whole._graph
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._parsed, name) if name in ("_unit", "_graph", "_bound") else super().__getattr__(name)
 
     @property
     def source_name(self) -> str:
         return self._name
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return ImportedModule, (self._name, self._lines, self._settings, Context())
+        return ImportedModule, (self._name, self._lines, self._settings, Context(), self._is_lean)
 
 
 def lean(module: Module, *needed: str | None) -> Module:
-    """A module that is quicker to build and has the same values for the bindings `needed`; or else `module` itself.
+    """A module that is quicker to build, with the same settings and the same bindings `needed`; or `module` itself.
 
-    In that of an import the tables are bound externals, and the settings, the presets and the likelihoods of single
-    channels are left out. Take the settings from `module`.
+    In that of an import the tables are bound externals, and the settings record, the presets and the likelihoods of
+    single channels are left out.
     """
-    if not isinstance(module, ImportedModule):
+    if not isinstance(module, ImportedModule) or module._is_lean:
         return module
     left_out = {line.name for line in module._lines if isinstance(line, Line) and not line.lean}
-    return module._lean if left_out.isdisjoint(needed) else module
+    # Binding an external gives a plain module, whose settings would have to be in its text.
+    return module._lean if left_out.isdisjoint(needed) and not externals_of(module._lean) else module
