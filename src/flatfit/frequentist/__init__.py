@@ -1,0 +1,1 @@
+"""Fits, profiles, tests, limits and toys."""

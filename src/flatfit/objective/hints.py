@@ -1,0 +1,87 @@
+"""What the data say about where each parameter might lie, read off the form of the density.
+
+From a parameter we follow its uses, keeping track of the constants that it is multiplied by, until it
+is compared with data or enters a function. Its unit is the one that makes those of like size.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from flatfit.objective.base import Array, Hint
+from flatppl import program as P
+from flatppl.measures.base import Term
+from flatppl.program import Kind, Node
+
+_MOST_STEPS, _MOST_VALUES = 60, 4096
+_QUANTILES = np.linspace(0, 1, 17)
+
+
+def _sample(node: Node) -> Array:
+    values = P.unbroadcast(node).value
+    values = np.asarray(values.flat[:: max(1, values.size // _MOST_VALUES)], float)
+    return values[np.isfinite(values)]
+
+
+def _size(node: Node) -> float:
+    """A typical size of a constant, or of the data in a residual; else 1."""
+    if node.op in (P.sub, P.add) and (data := [arg for arg in node.args if arg.value is not None]):
+        return float(_sample(data[0]).std()) if _sample(data[0]).size > 1 and _sample(data[0]).std() else 1.0
+    if node.value is None or node.kind == Kind.COMPLEX or not _sample(node).any():
+        return 1.0
+    return float(np.sqrt(np.mean(np.square(_sample(node)))))
+
+
+def _follow(start: Node, users: dict[Node, list[Node]]) -> Hint:
+    places: list[float] = []
+    sizes: list[float] = []
+    pending, seen = [(start, 1.0, 1.0)], {start}  # each is about factor * parameter ** exponent
+
+    def solved(value: Array, factor: float, exponent: float) -> list[float]:
+        return list(np.sign(value / factor) * np.abs(value / factor) ** (1 / exponent))
+
+    while pending and len(seen) < _MOST_STEPS:
+        node, factor, exponent = pending.pop(0)
+        for user in users.get(node, []):
+            op, other = user.op, user.args[-1] if user.args[0] is node else user.args[0]
+            onward: tuple[float, float] | None = (factor, exponent)
+            if op in (P.add, P.sub, P.deviance, P.less, P.less_equal):
+                if other.value is not None and (data := _sample(other)).any():
+                    places += solved(np.quantile(data, _QUANTILES) * (-1 if op is P.add else 1), factor, exponent)
+                    sizes += solved(np.array([data.std() or abs(data[0])]), abs(factor), exponent)
+            elif op is P.mul or isinstance(op, P.Matmul):
+                onward = factor * _size(other), exponent
+            elif op is P.div:
+                onward = (
+                    (factor / _size(other), exponent) if user.args[0] is node else (_size(other) / factor, -exponent)
+                )
+            elif op is P.neg:
+                onward = -factor, exponent
+            elif op in (P.square, P.sqrt):
+                sizes += solved(np.ones(1), abs(factor), exponent)
+                power = 2.0 if op is P.square else 0.5
+                onward = abs(factor) ** power, exponent * power
+            elif not op.linear:
+                sizes += solved(np.ones(1), abs(factor), exponent)
+                onward = None
+            if onward and user not in seen and user.kind == Kind.REAL and 1e-100 < abs(onward[0]) < 1e100:
+                seen.add(user)
+                pending.append((user, *onward))
+    return Hint(*(tuple(dict.fromkeys(float(x) for x in found if 0 < abs(x) < np.inf)) for found in (places, sizes)))
+
+
+def hints_of(terms: Sequence[Term], theta: Node) -> list[Hint]:
+    users: dict[Node, list[Node]] = {}
+    for node in P.dependents([term.log_density for term in terms], [theta]):
+        for arg in node.args:
+            users.setdefault(arg, []).append(node)
+    hints = [Hint((), ())] * theta.size
+    with np.errstate(all="ignore"):
+        for start in users.get(theta, []):
+            source = P.gathered(start)
+            hint = _follow(start, users) if source else _follow(theta, users)
+            for index in np.unique(source[1].value) if source else range(theta.size):
+                hints[index] = Hint(hints[index].places + hint.places, hints[index].sizes + hint.sizes)
+    return hints

@@ -1,0 +1,148 @@
+"""What all results share: problems, a table, JSON and a data frame."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from importlib import import_module
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from flatfit.problems import InputError, Problem, is_ok
+
+#: The version of the JSON format. A change of meaning needs a new one, and a migration in `load_result`.
+FORMAT_VERSION = 1
+_NOT_FINITE = ("nan", "inf", "-inf")
+#: The fields of results that hold text, in which "nan" is a word.
+_TEXT_FIELDS = frozenset({"result", "target", "method", "name", "names", "poi", "codings", "problems"})
+
+
+@dataclass(frozen=True)
+class Table:
+    """A result as it is shown. A column named in `rounded_to` has as many digits as that other column's errors merit."""
+
+    title: str
+    columns: Mapping[str, Sequence[Any]]
+    rounded_to: Mapping[str, str] = field(default_factory=dict)
+    #: Lines under the table.
+    notes: Sequence[str] = ()
+
+
+def read_only(value: Any) -> Any:
+    if isinstance(value, np.ndarray):
+        value = value.view()
+        value.flags.writeable = False
+    return Values(value) if type(value) is dict else value
+
+
+class Values(dict[str, Any]):
+    """A dict of a result, which cannot be changed. `dict(values)` is a copy that can."""
+
+    def __init__(self, items: Mapping[str, Any]) -> None:
+        super().__init__({name: read_only(value) for name, value in items.items()})
+
+    def _refuse(self, *args: Any, **keywords: Any) -> Any:
+        raise TypeError("results cannot be changed; `dict(...)` makes a copy that can")
+
+    __setitem__ = __delitem__ = __ior__ = clear = pop = popitem = setdefault = update = _refuse
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (dict(self),)
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Result:
+    """Subclasses are frozen dataclasses. Their fields are the JSON, except those whose names start with `_`."""
+
+    problems: tuple[Problem, ...] = ()
+
+    def __post_init__(self) -> None:
+        for item in dataclasses.fields(self):
+            object.__setattr__(self, item.name, read_only(getattr(self, item.name)))
+
+    @property
+    def ok(self) -> Any:
+        """Whether it has no problem but `at_bound`."""
+        return is_ok(self.problems)
+
+    def table(self) -> Table:
+        raise NotImplementedError
+
+    def to_json(self) -> str:
+        """Strict JSON, in which the numbers that are not finite are the strings "nan", "inf" and "-inf"."""
+        return json.dumps({"format_version": FORMAT_VERSION, **_plain(self)}, allow_nan=False)
+
+    def to_frame(self, library: str = "polars") -> Any:
+        """The table as a data frame of "polars", "pandas" or "pyarrow"."""
+        import narwhals
+
+        return narwhals.from_dict(
+            {name: np.asarray(column) for name, column in self.table().columns.items()}, backend=library
+        ).to_native()  # type: ignore[arg-type]
+
+    def __repr__(self) -> str:
+        return str(import_module("flatfit.display.tables").as_text(self))
+
+    def _repr_html_(self) -> str:
+        return str(import_module("flatfit.display.tables").as_html(self))
+
+
+def _plain(value: Any) -> Any:
+    if dataclasses.is_dataclass(value):
+        fields = {item.name: getattr(value, item.name) for item in dataclasses.fields(value) if item.name[0] != "_"}
+        return _plain(
+            {"result": type(value).__name__, "ok": value.ok, **fields} if isinstance(value, Result) else fields
+        )
+    if isinstance(value, Mapping):
+        return {str(name): _plain(item) for name, item in value.items()}
+    if isinstance(value, np.ndarray | np.generic):
+        if value.dtype.kind == "c":
+            return {"re": _plain(value.real), "im": _plain(value.imag)}
+        return value.tolist() if value.dtype.kind != "f" or np.isfinite(value).all() else _plain(value.tolist())
+    if isinstance(value, tuple | list):
+        return [_plain(item) for item in value]
+    return str(value) if isinstance(value, float) and not np.isfinite(value) else value
+
+
+def _restored(value: Any) -> Any:
+    if isinstance(value, dict):
+        if isinstance(value.get("result"), str) and "problems" in value:
+            fields = {name: item if name in _TEXT_FIELDS else _restored(item) for name, item in value.items()}
+            fields["problems"] = tuple(
+                Problem(p["kind"], tuple(p["parameters"]), p["message"]) for p in value["problems"]
+            )
+            return SimpleNamespace(**fields)
+        items = {name: _restored(item) for name, item in value.items()}
+        return items["re"] + 1j * items["im"] if list(items) == ["re", "im"] else items
+    if isinstance(value, list):
+        items_ = [_restored(item) for item in value]
+        is_array = (
+            all(isinstance(item, int | float | np.ndarray) for item in items_) and len(set(map(np.shape, items_))) <= 1
+        )
+        return np.array(items_) if is_array else items_
+    return float(value) if value in _NOT_FINITE else value
+
+
+def load_result(source: str | os.PathLike[str]) -> SimpleNamespace:
+    """The fields of a saved result, from JSON text or a file, with NumPy arrays for its lists of numbers."""
+    is_text = isinstance(source, str) and source.lstrip().startswith("{")
+    try:
+        saved = json.loads(str(source) if is_text else Path(source).read_bytes())
+    except (OSError, ValueError) as error:
+        raise InputError(f"cannot read a result from {'this text' if is_text else source}: {error}") from None
+    version = saved.get("format_version") if isinstance(saved, dict) else None
+    if version != FORMAT_VERSION:
+        cause = (
+            "is not a flatfit result"
+            if version is None
+            else f"has format version {version}; this flatfit reads {FORMAT_VERSION}, so upgrade it"
+        )
+        raise InputError(f"{'this text' if is_text else source} {cause}")
+    result: SimpleNamespace = _restored(saved)
+    return result

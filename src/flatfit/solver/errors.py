@@ -1,0 +1,96 @@
+"""The covariance at a maximum."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from flatfit.objective.base import Array, Box, Objective
+from flatfit.objective.structure import DENSE, unit_scales
+from flatfit.solver.newton import Solution, climb
+
+#: Past this ratio of a variance to the conditional one, the Hessian's own rounding shows in the errors.
+ILL_CONDITIONED = 1e10
+#: Past this ratio, rounding in the data's last digits could make the curvature up.
+_HOPELESS = 1e22
+#: Nearer to an end than this many standard errors is on it.
+_ON_END = 2e-6
+
+
+def inverse(curvature: Array, among: Array) -> Array:
+    """For each lane, the inverse of a positive definite block, and 0 outside it."""
+    scales = unit_scales(DENSE.diagonal(curvature), among)
+    outer = scales[:, None] * scales[..., None]
+    return np.asarray(np.linalg.inv(curvature * outer + np.eye(among.shape[1]) * ~among[:, None]) * outer)
+
+
+def covariances(curvature: Array, free: Array, moving: Array) -> Array:
+    """For each lane: over all `free` coordinates if the curvature allows; else over the `moving` ones, the rest NaN."""
+    free = np.broadcast_to(free, moving.shape)
+    among = free.copy()
+    with np.errstate(all="ignore"):
+        if (rows := np.flatnonzero((free != moving).any(axis=1))).size:
+            among[rows] = np.where(DENSE.factor(curvature[rows], free[rows]).ok[:, None], free[rows], moving[rows])
+        return without(inverse(curvature, among), free & ~among)
+
+
+def without(covariance: Array, undetermined: Array) -> Array:
+    return np.where(undetermined[..., None] | undetermined[..., None, :], np.nan, covariance)
+
+
+def on_ends(x: Array, box: Box, moving: Array, covariance: Array) -> Array:
+    """The free coordinates that are on an end of the box: pressed against it, or at no distance that could matter."""
+    room = np.minimum(x - box.low, box.high - x)
+    with np.errstate(invalid="ignore"):
+        return np.asarray(box.free & (~moving | (room <= _ON_END * np.sqrt(covariance.diagonal(0, -2, -1)))))
+
+
+def nearest_end(x: Array, box: Box) -> Array:
+    return np.where(x - box.low < box.high - x, box.low, box.high)
+
+
+def inflation(curvature: Array, covariance: Array) -> Array:
+    """The largest ratio of a variance to the conditional one."""
+    return np.asarray(np.nan_to_num(curvature.diagonal(0, -2, -1) * covariance.diagonal(0, -2, -1)).max(axis=-1))
+
+
+def principal_axes(curvature: Array, among: Array) -> tuple[Array, Array]:
+    """The eigenvalues of a block scaled to a unit diagonal, rising, and its eigenvectors in the coordinates."""
+    scales = unit_scales(curvature.diagonal(), among)[among]
+    values, vectors = np.linalg.eigh(np.nan_to_num(curvature[np.ix_(among, among)] * np.outer(scales, scales)))
+    axes = np.zeros((among.size, values.size))
+    axes[among] = vectors * scales[:, None]
+    return values, axes
+
+
+def pseudo_inverse(curvature: Array, among: Array) -> Array:
+    """The covariance of what is determined, where some directions are flat."""
+    values, axes = principal_axes(curvature, among)
+    kept = values > 1e-8
+    return np.asarray((axes[:, kept] / values[kept]) @ axes[:, kept].T)
+
+
+def whitened(objective: Objective, box: Box, end: Solution) -> tuple[Array, float, Array] | None:
+    """The maximum, its value and the covariance, found again along the principal axes, if it is regular there.
+
+    Forming a Hessian squares the condition number. Along those axes it is near 1, so this tells a very
+    narrow valley, such as that of a polynomial in calendar years, from a ridge.
+    """
+    x, curvature = end.x[0], objective.structure.dense(end.curvature[0])
+    if not end.moving[0].any() or not curvature.diagonal()[end.moving[0]].all():
+        return None
+    values, basis = principal_axes(curvature, end.moving[0])
+    for _ in range(3):
+        basis = basis / np.sqrt(np.maximum(np.abs(values), 1e-16))
+        if (rotated := objective.in_basis(x, basis)) is None:
+            return None
+        everywhere = Box.unbounded(rotated.size)
+        found = climb(rotated, np.zeros((1, rotated.size)), everywhere, most_steps=20)
+        x = x + basis @ found.x[0]
+        if not (np.isfinite(found.curvature).all() and box.contains(x).all()):
+            return None
+        if found.converged[0]:
+            covariance = basis @ inverse(found.curvature, everywhere.free[None])[0] @ basis.T
+            return (x, float(found.value[0]), covariance) if inflation(curvature, covariance) < _HOPELESS else None
+        values, axes = principal_axes(found.curvature[0], everywhere.free)
+        basis = basis @ axes
+    return None

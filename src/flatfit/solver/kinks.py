@@ -1,0 +1,109 @@
+"""Maxima at a kink, such as a median, or against a wall, such as the largest value under `Uniform(0, theta)`."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from flatfit.objective.base import Array, Box, Objective
+from flatfit.solver.errors import pseudo_inverse
+from flatfit.solver.newton import Solution, Status, climb
+from flatfit.solver.probes import noise_of
+
+_SOFTNESS = (1.0, 0.1, 1e-2, 1e-3, 1e-4, 1e-5, 1e-6, 1e-7, 1e-8, 1e-9, 1e-10)
+_MOST_BY_SIMPLEX = 12
+
+
+@dataclass
+class Corner:
+    x: Array
+    value: float
+    #: The coordinates along which the density has no curvature there.
+    sharp: Array
+    #: Of the others, with the sharp directions held.
+    covariance: Array
+
+
+def _by_smoothing(objective: Objective, box: Box, end: Solution) -> Corner | None:
+    """Follows the maxima of ever less smoothed objectives. Curvature that grows as they sharpen marks the corner."""
+    if (smoothing := objective.smoothed(end.x[0])) is None:
+        return None
+    ends = []
+    x = _off_the_wall(smoothing(_SOFTNESS[0]), box, end)
+    for softness in _SOFTNESS:
+        found = climb(smoothing(softness), x[None], box, tolerance=max(1e-6, 0.1 * softness**0.5), most_steps=100)
+        if found.status[0] not in (Status.CONVERGED, Status.IRREGULAR):
+            break  # as near as rounding allows
+        x = found.x[0]
+        ends.append(found)
+    if (
+        len(ends) < 5
+        or not np.isfinite(value := objective.values(x[None])[0])
+        or value < end.value[0] - 1e-5 - noise_of(value)
+    ):
+        return None
+    soft, hard = (objective.structure.dense(found.curvature[0]) for found in (ends[2], ends[4]))
+    with np.errstate(all="ignore"):
+        growth = np.abs(hard.diagonal() / soft.diagonal())
+    sharp = ends[-1].moving[0] & ((growth > 5) | (growth < 0.2))
+    return Corner(x, float(value), sharp, pseudo_inverse(hard, ends[-1].moving[0] & ~sharp))
+
+
+def _off_the_wall(smooth: Objective, box: Box, end: Solution) -> Array:
+    """A point on the way back to the start, since a barrier is too steep to begin from the wall itself."""
+    points = end.x[0] + np.array([0.0, 1e-6, 1e-4, 1e-2, 0.1, 0.5])[:, None] * (end.start[0] - end.x[0])
+    return np.asarray(points[np.nan_to_num(smooth.values(points), nan=-np.inf).argmax()])
+
+
+def _by_simplex(objective: Objective, box: Box, end: Solution) -> Corner | None:
+    """For a function whose form is not known: Nelder and Mead's method, and then a look at each side."""
+    from scipy.optimize import minimize
+
+    free, x, value = np.flatnonzero(box.free), end.x[0].copy(), float(end.value[0])
+    size = np.maximum(np.abs(x - end.start[0]), 1e-3 * np.abs(x))[free]
+    size = np.where(size > 0, size, 1.0)
+
+    def loss(u: Array) -> float:
+        point = x.copy()
+        point[free] += u * size
+        height = objective.values(point[None])[0] if box.contains(point).all() else np.nan
+        return -float(height) if np.isfinite(height) else np.inf
+
+    for width in (0.3, 0.1, 0.03, 0.01, 1e-3, 1e-3, 1e-4, 1e-4, 1e-5, 1e-5):
+        simplex = np.vstack([np.zeros(free.size), width * np.eye(free.size) * (-1) ** int(np.log2(width))])
+        options = {
+            "initial_simplex": simplex,
+            "xatol": 1e-12,
+            "fatol": 1e-13,
+            "maxfev": 600 * free.size,
+            "adaptive": free.size > 2,
+        }
+        found = minimize(loss, np.zeros(free.size), method="Nelder-Mead", options=options)
+        x[free], gain, value = x[free] + found.x * size, -found.fun - value, -float(found.fun)
+        if gain < noise_of(value) and width < 0.1:
+            break
+    else:
+        return None
+    # Across a kink the slope jumps by far more than the curvature on either side accounts for.
+    offsets = np.eye(x.size)[free] * (1e-7 * size)[:, None]
+    here, below, above = (objective.derivatives(points) for points in (x[None], x - offsets, x + offsets))
+    jump = np.abs((below.gradient - above.gradient)[np.arange(free.size), free]) / (2e-7 * size)
+    curvature = objective.structure.dense(here.curvature[0])
+    sharp = np.zeros(x.size, bool)
+    sharp[free] = ~(np.abs(jump / curvature.diagonal()[free] - 1) < 0.5) | ~np.isfinite(below.value + above.value)
+    return Corner(x, value, sharp, pseudo_inverse(curvature, box.free & ~sharp))
+
+
+def corner(objective: Objective, box: Box, end: Solution) -> Corner | None:
+    """The maximum near the point where a climb has stalled, if there is one."""
+    with np.errstate(all="ignore"):
+        found = _by_smoothing(objective, box, end)
+        if (
+            found is None
+            and end.status[0] == Status.STALLED
+            and box.free.sum() <= _MOST_BY_SIMPLEX
+            and objective.work < 1e7
+        ):
+            return _by_simplex(objective, box, end)
+    return found

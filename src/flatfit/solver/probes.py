@@ -1,0 +1,139 @@
+"""Looks at the log density around a point where the Hessian says too little."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from flatfit.objective.base import Array, Box, Objective
+from flatfit.solver.errors import principal_axes
+from flatfit.solver.newton import Solution, Status, climb
+
+_RUNGS = (1e-3, 1e-2, 0.1, 0.3, 1.0, 3.0, 10.0, 100.0)
+_MOST_PROFILED = 12
+#: A drop that is beyond doubt, and the number of slow steps that marks an asymptote.
+_CLEAR_DROP, _CRAWLS_OF_ASYMPTOTE = 1e-2, 6
+
+
+def noise_of(value: float) -> float:
+    return 1e-7 + 1e-12 * abs(value)
+
+
+def conditional_errors(objective: Objective, end: Solution) -> Array:
+    with np.errstate(divide="ignore"):
+        return np.asarray(1 / np.sqrt(np.abs(objective.structure.diagonal(end.curvature)[0])))
+
+
+def way_up(objective: Objective, box: Box, end: Solution) -> Array | None:
+    """A higher point along a direction of negative or vanishing curvature, as from a saddle."""
+    x, among = end.x[0], end.moving[0]
+    values, axes = principal_axes(objective.structure.dense(end.curvature[0]), among)
+    directions = list(axes.T[values < 1e-8][:4])
+    if len(directions) > 1:  # where all second derivatives vanish, a product of parameters may still rise
+        directions += list(np.random.default_rng(0).choice([-1.0, 1.0], (4, len(directions))) @ directions)
+    if not directions:
+        return None
+    lengths = np.concatenate([10.0 ** np.arange(-8, 8), -(10.0 ** np.arange(-8, 8))])
+    points = box.towards(x, x + (lengths[:, None, None] * np.array(directions)).reshape(-1, x.size))
+    heights = np.nan_to_num(objective.values(points), nan=-np.inf, posinf=-np.inf)
+    return points[heights.argmax()] if heights.max() > end.value[0] + 10 * noise_of(end.value[0]) else None
+
+
+def singular_coordinates(objective: Objective, box: Box, end: Solution) -> Array:
+    """Those along which the density has a pole at this point: it falls by like amounts at 1e2, 1e4 and 1e6 steps."""
+    x, step = end.x[0], np.maximum(conditional_errors(objective, end), np.spacing(np.abs(end.x[0])))
+    tiny = box.free & (step <= 1e-7 * np.maximum(np.abs(x), np.abs(end.start[0])))
+    found = np.zeros(x.size, bool)
+    for index in np.flatnonzero(tiny)[:200]:
+        for side in (1, -1):
+            points = np.tile(x, (3, 1))
+            points[:, index] += side * step[index] * np.array([1e1, 1e3, 1e5])
+            if box.contains(points).all():
+                near, far = -np.diff(objective.values(points))
+                found[index] |= near > 0.01 and 0.3 * near < far < 3 * near
+    return found
+
+
+@dataclass
+class Profiles:
+    """Outward profiles of some coordinates. Rows are coordinates, and columns the lower and the upper side."""
+
+    indices: Array
+    #: How far the profile stays level, or infinity if it does all the way.
+    level_for: Array
+    #: The first point that is clearly lower, or NaN.
+    lower: Array
+    #: The highest point seen, its value, and whether that side was still rising at its last rung.
+    best: Array
+    best_value: float
+    rising: Array
+
+
+def suspects(objective: Objective, end: Solution) -> Array:
+    """The coordinates that the curvature may not determine, the likeliest first."""
+    among, curvature = end.moving[0], objective.structure.dense(end.curvature[0])
+    if among.sum() <= _MOST_PROFILED:
+        return np.flatnonzero(among)
+    values, axes = principal_axes(curvature, among)
+    in_flat_direction = np.square(axes[:, values < 1e-7]).sum(axis=1) / np.square(
+        np.minimum(conditional_errors(objective, end), 1e150)
+    )
+    next_step = np.abs(axes @ (end.gradient[0] @ axes / np.maximum(np.abs(values), 1e-7)))
+    score = np.maximum(in_flat_direction, next_step / (np.abs(end.x[0] - end.start[0]) + 1e-300) * (next_step > 0))
+    score[among & (curvature.diagonal() == 0)] = 1.0
+    return np.argsort(-score, kind="stable")[: np.count_nonzero(score > 1e-4)]
+
+
+def profiles(objective: Objective, box: Box, end: Solution, indices: Array) -> Profiles:
+    indices = indices[:_MOST_PROFILED]
+    x, top, noise = end.x[0], float(end.value[0]), 10 * noise_of(end.value[0])
+    reach = np.maximum(
+        np.abs(x - end.start[0]), np.minimum(100 * conditional_errors(objective, end), np.maximum(np.abs(x), 1))
+    )
+    held, side = np.repeat(indices, 2), np.tile([-1.0, 1.0], indices.size)
+    room = np.where(side < 0, x[held] - box.low[held], box.high[held] - x[held])
+    points, heights = np.tile(x, (held.size, 1)), np.full(held.size, top)
+    level_for, lower = np.full(held.size, np.inf), np.full(points.shape, np.nan)
+    best, best_value, rising = x, top, np.zeros(held.size, bool)
+    going = np.flatnonzero(room > 0)
+    for rung in _RUNGS:
+        if not going.size:
+            break
+        distance = rung * reach[held[going]]
+        with np.errstate(invalid="ignore"):  # an end of the box is approached ever closer
+            distance = np.where(
+                np.isfinite(room[going]),
+                room[going] * np.minimum(-np.expm1(-distance / room[going]), 1 - 1e-9),
+                distance,
+            )
+        starts = points[going]
+        starts[np.arange(going.size), held[going]] = x[held[going]] + side[going] * distance
+        found = climb(
+            objective, starts, box.holding(held[going, None] == np.arange(x.size)), tolerance=1e-4, most_steps=100
+        )
+        values = np.where(found.status == Status.NO_FINITE_START, -np.inf, found.value)
+        rising[going] = (values > top + noise) & (values >= heights[going] - noise)
+        if values.max() > best_value:
+            best, best_value = found.x[values.argmax()], float(values.max())
+        points[going], heights[going] = found.x, values
+        fell = values < top - noise
+        level_for[going[fell]] = np.minimum(level_for[going[fell]], distance[fell])
+        done = values < top - _CLEAR_DROP
+        lower[going[done & np.isfinite(values)]] = found.x[done & np.isfinite(values)]
+        going = going[~done]
+    return Profiles(
+        indices, level_for.reshape(-1, 2), lower.reshape(-1, 2, x.size), best, best_value, rising.reshape(-1, 2)
+    )
+
+
+def is_asymptote(objective: Objective, box: Box, below: Array) -> Array:
+    """For points below a level stretch: whether the way back up never ends.
+
+    Newton's method reaches the end of a ridge in a few steps, but gains only a fixed share in each step up an asymptote.
+    """
+    known = np.isfinite(below).all(axis=1)
+    result = np.zeros(len(below), bool)
+    if known.any():
+        result[known] = climb(objective, below[known], box, may_stretch=False).crawls >= _CRAWLS_OF_ASYMPTOTE
+    return result
