@@ -159,12 +159,16 @@ def lift_terms(cells: Cells, terms: Sequence[Term]) -> list[Term]:
 
 
 def summed(terms: Sequence[Term]) -> Node:
-    """The log density. A term that is minus infinity settles it, even if that makes another one invalid."""
+    """The log density."""
     if hidden := [latent.name for term in terms for latent in term.latents]:
         raise Refusal(f"the hidden draw `{hidden[0]}` cannot be integrated out here")
-    totals = [P.cast(P.total(term.log_density), Kind.REAL) for term in terms]
+    return settled([P.cast(P.total(term.log_density), Kind.REAL) for term in terms])
+
+
+def settled(totals: Sequence[Node]) -> Node:
+    """The sum, element by element. Minus infinity settles it, even if that makes another summand invalid."""
     plain = reduce(P.add, totals, P.constant(0.0))
-    if sum(total.value is None or not np.isfinite(total.value) for total in totals) < 2:
+    if sum(total.value is None or not np.isfinite(total.value).all() for total in totals) < 2:
         return plain
     impossible = reduce(P.logical_or, [P.equal(total, -math.inf) for total in totals])
     return P.where(impossible, -math.inf, plain)

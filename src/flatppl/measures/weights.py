@@ -111,8 +111,16 @@ class Weighted(Derived):
 
     def log_mass(self) -> Node:
         if len(summands := self.base.summands()) > 1:
-            return P.log_mixture([replace(self, base=summand).log_mass() for summand in summands])
+            scales, rests = zip(*(summand.split_weight() for summand in summands), strict=True)
+            return P.log_mixture([replace(self, base=rest).log_mass() for rest in rests], scales)
         return super().log_mass()
+
+    def unfold(self, draw: Draw, on_draw: OnDraw) -> Value:
+        if not has_atoms_among_reals(self):
+            return on_draw(draw, self)
+        x = self.base.unfold(draw.part("base"), on_draw)
+        on_draw(draw.part("weight"), Weighted(Dirac(Record({})), lambda _: self.weight(x)))
+        return x
 
 
 @dataclass(eq=False)

@@ -1,0 +1,158 @@
+"""How an expression depends on a variable: cell by cell, as a polynomial, or as a power."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Sequence
+from functools import reduce
+
+import numpy as np
+
+from flatppl import program as P
+from flatppl.program import Kind, Node
+
+#: The parts of a polynomial by degree, each homogeneous in the variables. A missing part is zero.
+Polynomial = dict[int, Node]
+
+
+class NoRule(Exception):
+    """The expression does not have the form that a rule needs."""
+
+
+def _merged(cells: np.ndarray, axes: Sequence[int]) -> np.ndarray:
+    merged = cells.max(tuple(axes), keepdims=True, initial=-1)
+    if ((cells != merged) & (cells >= 0)).any():
+        raise NoRule
+    return np.asarray(merged)
+
+
+def _cells_read(node: Node, args: list[np.ndarray], varies: list[bool]) -> np.ndarray:
+    op, first = node.op, args[0]
+    if isinstance(op, P.Take) and not varies[0]:
+        args = [args[1].reshape(args[1].shape + (1,) * (first.ndim - op.axis - 1))]
+    elif isinstance(op, P.Take) and node.args[1].value is not None:
+        return np.asarray(first.take(node.args[1].value, op.axis))
+    elif op.moves and not isinstance(op, P.Take):
+        return np.asarray(op.evaluate(np, *args))
+    elif isinstance(op, P.Sum):
+        return _merged(first, op.axes).reshape(node.shape)
+    elif isinstance(op, P.LastAxis):
+        args = [_merged(first, [-1]) if op.keeps_axis else _merged(first, [-1])[..., 0]]
+    elif isinstance(op, P.Matmul):
+        args = [_merged(first, [-1]), _merged(args[1], [-2])]
+    elif isinstance(op, P.Routine):
+        shape = op.lanes + (1,) * len(op.shape)
+        args = [_merged(arg, range(len(op.lanes), arg.ndim)).reshape(shape) for arg in args]
+    elif not isinstance(op, P.Elementwise):
+        raise NoRule
+    return np.asarray(_merged(np.stack([np.broadcast_to(arg, node.shape) for arg in args]), [0])[0])
+
+
+class Cellwise:
+    """Summands of which each element reads at most one element of `variable`. Raises `NoRule` otherwise."""
+
+    def __init__(self, variable: Node, summands: Sequence[Node]) -> None:
+        self.variable, self.summands = variable, summands
+        read = {variable: np.arange(variable.size).reshape(variable.shape)}
+        for node in P.dependents(summands, [variable])[1:] if variable.size > 1 else ():
+            args = [read[arg] if arg in read else np.broadcast_to(-1, arg.shape) for arg in node.args]
+            read[node] = _cells_read(node, args, [arg in read for arg in node.args])
+        self._read = read
+
+    def gather(self, index: int, values: P.Operand) -> Node:
+        """For each cell, the sum of `values`, which have the shape of that summand. The first gets what is no cell's."""
+        summand = self.summands[index]
+        spread = P.broadcast(P.cast(values, Kind.REAL), summand.shape)
+        if self.variable.size == 1:
+            return P.reshape(P.total(spread), self.variable.shape)
+        cells = np.maximum(self._read.get(summand, np.zeros(summand.shape, int)), 0)
+        return P.reshape(P.scatter_add(spread, cells, self.variable.size), self.variable.shape)
+
+    def totals(self) -> list[Node]:
+        return [self.gather(index, summand) for index, summand in enumerate(self.summands)]
+
+    def total_at(self, value: Node) -> Node:
+        return at(reduce(P.add, self.totals()), self.variable, value)
+
+
+def at(node: Node, variable: Node, value: P.Operand) -> Node:
+    return P.substitute([node], {variable: P.broadcast(P.cast(value, variable.kind), variable.shape)})[0]
+
+
+def _product(a: Polynomial, b: Polynomial, times: Callable[[Node, Node], Node] = P.mul) -> Polynomial:
+    result: Polynomial = {}
+    for i, left in a.items():
+        for j, right in b.items():
+            result[i + j] = result[i + j] + times(left, right) if i + j in result else times(left, right)
+    return result
+
+
+def _logarithm(node: Node, known: dict[Node, Polynomial | None]) -> Polynomial | None:
+    """The logarithm of a product of constants and exponentials."""
+    if node not in known:
+        return {0: P.log(node)}
+    if node.op is P.exp:
+        return known.get(node.args[0])
+    if node.op is P.power and node.args[0] not in known and (exponent := known[node.args[1]]):
+        return _product(exponent, {0: P.log(node.args[0])})
+    if node.op in (P.mul, P.div) and all(logs := [_logarithm(arg, known) for arg in node.args]):
+        a, b = (log or {} for log in logs)
+        combine = P.add if node.op is P.mul else P.sub
+        return {degree: combine(a.get(degree, 0.0), b.get(degree, 0.0)) for degree in a.keys() | b.keys()}
+    return None
+
+
+def _expanded(node: Node, known: dict[Node, Polynomial | None]) -> Polynomial | None:
+    op = node.op
+    if op is P.log:
+        return _logarithm(node.args[0], known)
+    args = [parts for arg in node.args if (parts := known.get(arg, {0: arg})) is not None]
+    if len(args) < len(node.args):
+        return None
+    if op is P.mul or op is P.square:
+        return _product(args[0], args[-1])
+    if isinstance(op, P.Matmul):
+        return _product(*args, P.matmul)  # type: ignore[call-arg, arg-type]
+    # The arguments that the operation is not linear in.
+    held = {P.where: 0, P.div: 1}.get(op) if isinstance(op, P.Elementwise) else None
+    held = 1 if isinstance(op, P.Take | P.ScatterAdd) else held
+    if not (op.linear or op in (P.add, P.sub, P.neg, P.where, P.div, P.CASTS[Kind.REAL])):
+        return None
+    if held is not None and node.args[held] in known:
+        return None
+
+    def part(degree: int) -> Node:
+        pairs = enumerate(zip(node.args, args, strict=True))
+        own = [x if i == held else p.get(degree, P.broadcast(P.cast(0, x.kind), x.shape)) for i, (x, p) in pairs]
+        return op.rebuild(node, own)
+
+    return {degree: part(degree) for degree in {d for i, parts in enumerate(args) if i != held for d in parts}}
+
+
+def polynomial(node: Node, variables: Collection[Node], degree: int) -> Polynomial:
+    """`node` as a polynomial of at most that degree."""
+    known: dict[Node, Polynomial | None] = {}
+    for inner in P.dependents([node], variables):
+        parts = {1: inner} if inner in variables else _expanded(inner, known)
+        fits = parts is not None and max(parts) <= degree
+        known[inner] = {d: P.broadcast(part, inner.shape) for d, part in (parts or {}).items()} if fits else None
+    if (result := known.get(node, {0: node})) is None:
+        raise NoRule
+    return result
+
+
+def exponent_of(node: Node, variable: Node) -> float:
+    """The `k` for which each element of `node` is a constant times an element of `variable` to the power `k`."""
+    if node is variable:
+        return 1.0
+    if not P.depends(node, [variable]):
+        return 0.0
+    op, first = node.op, exponent_of(node.args[0], variable)
+    if op in (P.mul, P.div):
+        return first + (1 if op is P.mul else -1) * exponent_of(node.args[1], variable)
+    if op in (P.sqrt, P.square):
+        return first * (2 if op is P.square else 0.5)
+    if op is P.power and (power := P.uniform_value(node.args[1])) is not None:
+        return first * power
+    if op.moves and not isinstance(op, P.Concatenate) and not P.dependents(node.args[1:], [variable]):
+        return first
+    raise NoRule
