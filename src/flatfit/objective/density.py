@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import weakref
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -22,6 +22,7 @@ from flatppl.executors.numpy_executor import Backend
 from flatppl.graph import nodes as graph
 from flatppl.measures.base import Lowering, Term
 from flatppl.measures.fundamental import indicator
+from flatppl.program import Node
 from flatppl.settings import Settings, settings_of
 from flatppl.target import Target
 from flatppl.values.data import nodes_of
@@ -125,9 +126,13 @@ class ModelDensity(Density):
 
     @cached_property
     def objective(self) -> Objective:  # type: ignore[override]
-        if hidden := [latent.name for term in self.terms for latent in term.latents]:
+        return self.objective_for(self.terms)
+
+    def objective_for(self, terms: Sequence[Term], data: Sequence[Node] = ()) -> StagedObjective:
+        """The objective of terms that read `coordinates.theta` and the variables `data`, which `with_data` fills."""
+        if hidden := [latent.name for term in terms for latent in term.latents]:
             raise InputError(f"the draws {listed(hidden)} are hidden, and have no exact marginal")
-        return StagedObjective(self.coordinates.theta, self.terms, backend=self.backend)
+        return StagedObjective(self.coordinates.theta, terms, data, self.backend)
 
     def exposing(self, elements: Any) -> ModelDensity:
         """The density in coordinates that include these flat model values."""
