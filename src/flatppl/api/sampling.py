@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import reduce
 from typing import Any
 
 import numpy as np
 
 from flatppl import limits
 from flatppl import program as P
+from flatppl.api.faults import always_used
 from flatppl.api.module import Module, evaluator_of, graph_of
 from flatppl.errors import Unknown, quoted, suggestion
 from flatppl.graph import nodes as graph
@@ -25,12 +27,14 @@ from flatppl.target import require_closed
 from flatppl.values.data import Fields, Tuple, Value, element, expect, is_data, nodes_of
 from flatppl.values.functions import Function
 from flatppl.values.membership import from_python, require_member
+from flatppl.values.requirements import Requirement
 from flatppl.values.sets import ANYTHING, Anything, Set
 
 #: The arrays of one block of draws stay about this small, so that they stay in the cache.
 _ELEMENTS_PER_BLOCK = 2**15
 _MOST_DRAWS = 2**31
-_RULES = Sampling(densities=True, padded=True)
+#: A first run with room for one event finds how much room is needed.
+_RULES = Sampling(densities=True, padded=True, capacity=1)
 _LOWERING = Lowering(Integration(rtol=1e-9))
 
 
@@ -152,16 +156,22 @@ class _Request:
             raise ValueError(
                 f"{count:,} draws of `{self.name}` are past the limit of {limits.ARRAY_ELEMENTS:,} numbers"
             )
-        arrays = Sampler(nodes, index, rows)(0, count)
-        if any(_has_no_value(array) for array in arrays):
+        # A comparison hides a missing value, so the requirements themselves are run as well.
+        used = always_used(nodes)
+        holds = reduce(
+            P.logical_and,
+            [P.all_of(x) for x in P.ancestors(nodes) if isinstance(x.op, Requirement) and x in used],
+            P.constant(True),
+        )
+        *arrays, held = Sampler([*nodes, holds], index, rows)(0, count)
+        if not held.all() or any(_has_no_value(array) for array in arrays):
             raise ValueError(
                 f"some draws of `{self.name}` have no value: a parameter is outside its set, or a mass is 0"
             )
         by_node = dict(zip(nodes, arrays, strict=True))
-        if any(
-            by_node[count].max(initial=0) > events.shape[0] for count, events, *_ in map(nodes_of, _processes(value))
-        ):
-            raise Unknown("there are more events than room for them")
+        most = max((int(by_node[nodes_of(process)[0]].max()) for process in _processes(value)), default=0)
+        if most > (rules.capacity or 0):
+            return self.run(key, replace(rules, capacity=most))
         return _structured(value, iter(arrays))
 
 

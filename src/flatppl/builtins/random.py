@@ -12,8 +12,9 @@ from flatppl.measures.sampling import sample
 from flatppl.program import Kind, Node
 from flatppl.program.random import Key
 from flatppl.values import states
-from flatppl.values.data import Tensor, Tuple, Value, expect, nodes_of, numbers, with_nodes
+from flatppl.values.data import Tensor, Tuple, Value, expect, nodes_of, numbers
 from flatppl.values.functions import Function
+from flatppl.values.requirements import require
 
 BASE["rngstates"] = states.RNGSTATES
 
@@ -23,9 +24,7 @@ _LONGEST_SEED = 4096
 
 
 def _checked(ok: Node, state: Value, message: str) -> Value:
-    if ok.value is not None and not ok.value:
-        raise CompilationError(message)
-    return with_nodes(state, [P.valid_if(ok, node) for node in nodes_of(state)])
+    return states.state_of(require(ok, nodes_of(state)[0], message))
 
 
 @builtin

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import math
 
+import numpy as np
+
 from flatppl import program as P
 from flatppl.measures import variates
 from flatppl.measures.family import POSITIVE, REAL, Family, distribution
@@ -81,7 +83,11 @@ class GeneralizedNormal(Family):
 
     @staticmethod
     def log_tails(x: Node, mean: Node, alpha: Node, beta: Node) -> Tails:
-        return symmetric(x - mean, P.log_gammaincc(1 / beta, P.power(folded(x - mean) / alpha, beta)) - math.log(2))
+        z = folded(x - mean) / alpha
+        t = P.power(z, beta)
+        # Near the centre `t` underflows, or has no finite slope.
+        central = P.log1p(-z * P.exp(-P.lgamma(1 + 1 / beta)) * (1 - P.where(z > 0, t, 0.0) / (1 + beta)))
+        return symmetric(x - mean, P.where(t < 1e-8, central, P.log_gammaincc(1 / beta, t)) - math.log(2))
 
     @staticmethod
     def mean(mean: Node, alpha: Node, beta: Node) -> Node:
@@ -92,6 +98,17 @@ class GeneralizedNormal(Family):
         return mean + mirrored(key.branch("sign").uniform() < 0.5, alpha) * P.exp(
             variates.log_gamma(key, 1 / beta) / beta
         )
+
+    @staticmethod
+    def information(mean: Node, alpha: Node, beta: Node) -> Information:
+        shape = 1 + 1 / beta
+        location = P.square(beta / alpha) * P.exp(P.lgamma(2 - 1 / beta) - P.lgamma(1 / beta))
+        return {
+            (0, 0): P.where(beta > 0.5, location, math.inf),
+            (1, 1): beta / P.square(alpha),
+            (1, 2): -(1 + P.digamma(shape)) / (alpha * beta),
+            (2, 2): (shape * P.polygamma(1, shape) + P.square(1 + P.digamma(shape)) - 1) / beta**3,
+        }
 
 
 @distribution
@@ -105,7 +122,7 @@ class Cauchy(Family):
 
     @staticmethod
     def log_tails(x: Node, location: Node, scale: Node) -> Tails:
-        return P.log(P.atan2(scale, location - x) / math.pi), P.log(P.atan2(scale, x - location) / math.pi)
+        return symmetric(x - location, P.log(P.atan2(scale, folded(x - location)) / math.pi))
 
     @staticmethod
     def information(location: Node, scale: Node) -> Information:
@@ -129,12 +146,27 @@ class StudentT(Family):
 
     @staticmethod
     def log_tails(x: Node, nu: Node) -> Tails:
-        return symmetric(x, P.log(0.5 * P.betainc(nu / 2, 0.5, nu / (nu + P.square(x)))))
+        square, bend = P.square(x), 1 + 1 / nu
+        # The beta form has no finite slope at 0, so a series takes over there.
+        series = 1 - bend * square / 6 * (1 - 0.15 * (1 + 3 / nu) * square)
+        central = P.log(0.5 - P.exp(StudentT.log_density(P.constant(0.0), nu)) * folded(x) * series)
+        outer = P.log_beta_tails(nu / 2, 0.5, nu / (nu + square), 1 / (1 + nu / square))[0] - math.log(2)
+        finite = P.where(bend * square < 1e-5, central, outer)
+        return symmetric(x, P.where(P.isinf(nu), P.log_ndtr(-folded(x)), finite))
 
     @staticmethod
     def sample(key: Key, nu: Node) -> Node:
         stretch = P.exp(0.5 * (P.log(nu / 2) - variates.log_gamma(key, P.where(P.isinf(nu), 1.0, nu / 2))))
         return key.branch("normal").normal() * P.where(P.isinf(nu), 1.0, stretch)
+
+    @staticmethod
+    def mean(nu: Node) -> Node:
+        return P.where(nu > 1, 0.0, math.nan)
+
+    @staticmethod
+    def information(nu: Node) -> Information:
+        exact = (P.polygamma(1, nu / 2) - P.polygamma(1, (nu + 1) / 2)) / 4 - (nu + 5) / (2 * nu * (nu + 1) * (nu + 3))
+        return {(0, 0): P.where(nu < 500, exact, (3.5 - (13 - 39.5 / nu) / nu) / nu**4)}
 
 
 @distribution
@@ -261,6 +293,11 @@ class Weibull(Family):
     def tail_point(log_p: Node, upper: Node, shape: Node, scale: Node) -> Node:
         return scale * P.power(exponential_point(log_p, upper), 1 / shape)
 
+    @staticmethod
+    def information(shape: Node, scale: Node) -> Information:
+        c = 1 - np.euler_gamma
+        return {(0, 0): (c**2 + math.pi**2 / 6) / P.square(shape), (0, 1): -c / scale, (1, 1): P.square(shape / scale)}
+
 
 @distribution
 class Pareto(Family):
@@ -361,6 +398,10 @@ class ChiSquared(Family):
     @staticmethod
     def sample(key: Key, k: Node) -> Node:
         return Gamma.sample(key, k / 2, P.constant(0.5))
+
+    @staticmethod
+    def information(k: Node) -> Information:
+        return {(0, 0): P.polygamma(1, k / 2) / 4}
 
 
 @distribution

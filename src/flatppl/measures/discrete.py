@@ -37,7 +37,7 @@ class Bernoulli(Family):
 
     @staticmethod
     def sample(key: Key, p: Node) -> Node:
-        return key.uniform() < p
+        return P.cast(key.uniform() < p, Kind.INT)
 
 
 @distribution
@@ -92,7 +92,9 @@ class Binomial(Family):
 
     @staticmethod
     def log_density(k: Node, n: Node, p: Node) -> Node:
-        return (P.xlogy(k, p) + P.xlog1py(n - k, -p)) + (P.lgamma(n + 1) - P.lgamma(k + 1) - P.lgamma(n - k + 1))
+        fewer = P.minimum(k, n - k)
+        log_ways = P.log_rising(n - fewer + 1, fewer) + fewer * P.log(n - fewer + 1) - P.lgamma(fewer + 1)
+        return (P.xlogy(k, p) + P.xlog1py(n - k, -p)) + log_ways
 
     @staticmethod
     def log_tails(k: Node, n: Node, p: Node) -> Tails:
@@ -150,7 +152,7 @@ class NegativeBinomial2(Family):
 
     @staticmethod
     def log_tails(k: Node, mu: Node, psi: Node) -> Tails:
-        return Beta.log_tails(psi / (psi + mu), psi, k + 1)
+        return P.log_beta_tails(psi, k + 1, psi / (psi + mu), mu / (psi + mu))
 
     @staticmethod
     def mean(mu: Node, psi: Node) -> Node:

@@ -7,12 +7,12 @@ from functools import reduce, singledispatch
 from flatppl import program as P
 from flatppl.errors import Refusal
 from flatppl.measures.base import Measure
+from flatppl.measures.binned import BinnedPoissonProcess
 from flatppl.measures.family import Distribution
 from flatppl.measures.fundamental import Dirac, Flat
 from flatppl.measures.law import Draw, Law
 from flatppl.measures.maps import Pushforward, Relabelled
-from flatppl.measures.products import Joint, Product
-from flatppl.measures.sampling import joined
+from flatppl.measures.products import Joint, Product, joined
 from flatppl.measures.sums import Choice, KernelSuperposition, Superposition
 from flatppl.measures.weights import LogScaled, Normalized, Scaled
 from flatppl.program import Node
@@ -60,6 +60,11 @@ def _(measure: Scaled | LogScaled | Normalized) -> Value:
 @expected_value.register
 def _(measure: Product) -> Value:
     return measure.cells.lift(expected_value(measure.each))
+
+
+@expected_value.register
+def _(measure: BinnedPoissonProcess) -> Value:
+    return expected_value(measure.counts())
 
 
 @expected_value.register

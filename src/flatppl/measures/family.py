@@ -16,7 +16,8 @@ from flatppl.measures.base import Mass, Measure, Term
 from flatppl.program import Kind, Node
 from flatppl.values.data import Value, numbers, tensor
 from flatppl.values.functions import Function
-from flatppl.values.sets import REALS, ArraySet, Box, Set, intersection
+from flatppl.values.requirements import INVALID_PARAMETER, labelled
+from flatppl.values.sets import REALS, ArraySet, Box, Set, intersection, interval
 
 _MOST_ATOMS_SUMMED = 4096
 #: The base distributions by name.
@@ -41,9 +42,11 @@ POSITIVE = Domain("positive", lambda x: P.at_least(x, 0, strict=True))
 NONNEGATIVE = Domain("at least 0", lambda x: P.at_least(x, 0))
 PROBABILITY = Domain("between 0 and 1", _probability)
 COUNT = Domain("at least 0", lambda x: P.at_least(x, 0), kind=Kind.INT)
+DIMENSION = Domain("at least 1", lambda n: P.at_least(n, 1), kind=Kind.INT)
 REAL_VECTOR = REAL._replace(rank=1)
 POSITIVE_VECTOR = POSITIVE._replace(rank=1)
 REAL_MATRIX = REAL._replace(rank=2)
+POSITIVE_DEFINITE = Domain("positive definite", lambda a: ~P.isnan(P.cholesky(a)), 2)
 # The slack in the sum leaves room for float32 and for probabilities typed to a few digits.
 SIMPLEX = Domain("probabilities that sum to 1", lambda p: P.at_least(p, 0) & (P.absolute(P.total(p) - 1) < 2e-3), 1)
 
@@ -67,6 +70,8 @@ class Family:
     quantile: ClassVar[Callable[..., Node] | None] = None
     #: `sample(key, *parameters)`. Without it a scalar is drawn through its quantile, its tails or its density.
     sample: ClassVar[Callable[..., Node] | None] = None
+    #: `period(*parameters)`: for a density that repeats, the ends of the period that draws and tails refer to.
+    period: ClassVar[Callable[..., tuple[Node, Node]] | None] = None
     #: `mean(*parameters)`.
     mean: ClassVar[Callable[..., Node] | None] = None
     #: `information(*parameters)`: the entries (i, j), i <= j, of the Fisher information that are not zero.
@@ -115,6 +120,17 @@ class Distribution(Measure):
         )
         return support
 
+    def span(self) -> ArraySet:
+        """Where draws lie: the support, or one period of it."""
+        return self.support() if self.family.period is None else interval(*self.family.period(*self.parameters))
+
+    def closed(self, box: Box) -> Box:
+        """For a density that repeats, an open side of a region ends where the period does."""
+        if self.family.period is None:
+            return box
+        low, high = self.family.period(*self.parameters)
+        return interval(P.where(P.isinf(box.low), low, box.low), P.where(P.isinf(box.high), high, box.high))
+
     def validity(self) -> list[Node]:
         """For each parameter, whether it is in its domain."""
         pairs = zip(self.family.parameters.values(), self.parameters, strict=True)
@@ -126,7 +142,7 @@ class Distribution(Measure):
                 raise CompilationError(f"`{name}` of {self.name} must be {domain.wording}")
 
     def guarded(self, result: Node) -> Node:
-        return P.valid_if(reduce(P.logical_and, self.validity()), result)
+        return P.valid_if(labelled(reduce(P.logical_and, self.validity()), INVALID_PARAMETER), result)
 
     def terms(self, x: Value) -> list[Term]:
         support = self.support()
@@ -140,7 +156,7 @@ class Distribution(Measure):
 
     def log_tails(self, x: Node) -> tuple[Node, Node]:
         """The log masses at or below `x` and above it, for any real `x`."""
-        support = self.support()
+        support = self.span()
         if self.family.log_tails is None or not isinstance(support, Box):
             raise Refusal(f"the distribution function of {self.name} has no closed form")
         x = x if support.kind == Kind.REAL else P.floor(x)
@@ -167,7 +183,26 @@ class Distribution(Measure):
             return P.constant(-math.inf)
         if self.family.log_tails is None:
             raise Refusal(f"the mass that {self.name} gives to an interval has no closed form")
+        if self.family.period is not None:
+            return self._log_around(self.closed(box))
         return self.guarded(self._log_between(low, high, support))
+
+    def _log_around(self, box: Box) -> Node:
+        """The log mass of an interval that may reach into several periods."""
+        span = self.span()
+        assert isinstance(span, Box)
+        length = span.high - span.low
+        first, last = (P.floor((end - span.low) / length) for end in (box.low, box.high))
+        low, high = box.low - first * length, box.high - last * length
+        # The tails are taken as plain masses here, since their logarithms have no slope at the end of a period.
+        outer = P.exp(self.log_tails(low)[1]) + P.exp(self.log_tails(high)[0])
+        return self.guarded(
+            P.where(
+                last > first,
+                P.log(outer + (last - first - 1)),
+                P.where(last < first, -math.inf, self._log_between(low, high, span)),
+            )
+        )
 
     def _log_sum(self, atoms: np.ndarray) -> Node:
         atom = P.variable("atom", (), Kind.INT)

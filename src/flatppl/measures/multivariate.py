@@ -1,4 +1,4 @@
-"""The distributions over vectors and matrices."""
+"""The distributions over vectors."""
 
 from __future__ import annotations
 
@@ -7,7 +7,15 @@ import numpy as np
 from flatppl import program as P
 from flatppl.errors import CompilationError
 from flatppl.measures import variates
-from flatppl.measures.family import COUNT, POSITIVE_VECTOR, REAL_MATRIX, REAL_VECTOR, SIMPLEX, Family, distribution
+from flatppl.measures.family import (
+    COUNT,
+    POSITIVE_DEFINITE,
+    POSITIVE_VECTOR,
+    REAL_VECTOR,
+    SIMPLEX,
+    Family,
+    distribution,
+)
 from flatppl.program import Kind, Node
 from flatppl.program.random import Key
 from flatppl.values.sets import REALS, ArraySet, constrained, interval
@@ -15,7 +23,7 @@ from flatppl.values.sets import REALS, ArraySet, constrained, interval
 
 @distribution
 class MvNormal(Family):
-    parameters = {"mu": REAL_VECTOR, "cov": REAL_MATRIX}
+    parameters = {"mu": REAL_VECTOR, "cov": POSITIVE_DEFINITE}
 
     @staticmethod
     def check(mu: Node, cov: Node) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import singledispatch
 
@@ -13,15 +13,18 @@ import numpy as np
 from flatppl import program as P
 from flatppl.errors import CompilationError, Refusal, Unknown
 from flatppl.measures import scalar_sampling, variates
-from flatppl.measures.base import Mass, Measure
+from flatppl.measures.base import Lowering, Mass, Measure, log_mass_in
+from flatppl.measures.binned import BinnedPoissonProcess
 from flatppl.measures.chains import MarkovChain
+from flatppl.measures.conditioning import Pinned
+from flatppl.measures.continuous import Normal
 from flatppl.measures.family import Distribution
 from flatppl.measures.fundamental import Dirac, Flat
 from flatppl.measures.law import Draw, Law
 from flatppl.measures.maps import Pushforward, Relabelled
-from flatppl.measures.products import Joint, PoissonProcess, Product
+from flatppl.measures.products import Joint, PoissonProcess, Product, joined
 from flatppl.measures.sums import Choice, KernelSuperposition, Superposition
-from flatppl.measures.weights import LogScaled, Normalized, Scaled, Truncated
+from flatppl.measures.weights import LogScaled, Normalized, Scaled, Tilted, Truncated
 from flatppl.program import Kind, Node
 from flatppl.program.random import Key
 from flatppl.values.cells import Cells
@@ -29,13 +32,13 @@ from flatppl.values.data import (
     Record,
     Tensor,
     Value,
-    concatenated,
     element,
     expect,
     nodes_of,
     relabelled,
     stacked,
     stand_in,
+    tensor,
     tensors,
     with_nodes,
 )
@@ -46,7 +49,7 @@ from flatppl.values.sets import ArraySet, Box, Constrained, Joined, RecordSet, S
 class Sampling:
     """What may be drawn beyond the rules of `rand`."""
 
-    #: A scalar measure that is weighted by a function, by inversion on a grid.
+    #: A scalar measure that is weighted by a function, by inversion on a grid; and independent cells in a box.
     densities: bool = False
     #: `ContinuedPoisson`, as `Poisson`.
     continued: bool = False
@@ -57,6 +60,7 @@ class Sampling:
 
 
 _RANDOM_LENGTH = "the number of events is random, so nothing can be computed from them in advance"
+_NOT_SCALAR = "there is no rule for draws from this multivariate truncation; use an inference method"
 STRICT = Sampling()
 TOYS = Sampling(densities=True, continued=True, padded=True)
 
@@ -71,7 +75,12 @@ class Flags(Tensor):
 
 def as_returned(value: Value) -> list[Node]:
     """The nodes of a result as a caller gets them."""
-    return [P.cast(leaf.node, Kind.INT) if isinstance(leaf, Flags) else leaf.node for leaf in tensors(value)]
+
+    def as_integers(flags: Node) -> Node:
+        # The integers that they were made from still show a failed check.
+        return P.cast(flags.args[0] if flags.op is P.CASTS[Kind.BOOL] else flags, Kind.INT)
+
+    return [as_integers(leaf.node) if isinstance(leaf, Flags) else leaf.node for leaf in tensors(value)]
 
 
 def sample(measure: Measure, key: Key, rules: Sampling = STRICT) -> Value:
@@ -89,7 +98,11 @@ def _draw(measure: Measure, key: Key, rules: Sampling) -> Value:
 @singledispatch
 def _draw_within(measure: Measure, region: Set, key: Key, rules: Sampling) -> Value:
     """A draw from the part of a measure that lies in `region`."""
-    return _by_density(measure, intersection(measure.support(), region), key, rules)
+    box = intersection(measure.support(), region)
+    if isinstance(box, Box) and _is_interval(box) and measure.reference() == ("lebesgue",):
+        with suppress(Refusal), Lowering().applied():
+            return _member(scalar_sampling.by_tails(measure, box, key.uniform()), box)
+    return _by_density(measure, box, key, rules)
 
 
 def _is_interval(values: Set) -> bool:
@@ -98,12 +111,10 @@ def _is_interval(values: Set) -> bool:
 
 def _member(x: Node, values: ArraySet) -> Tensor:
     """A draw with the type of its set. NaN stays a failed check."""
-    if values.kind == Kind.BOOL:
-        return Flags(P.cast(x, Kind.BOOL), values.levels)
-    if values.kind == Kind.INT and x.kind == Kind.REAL:
+    if values.kind < Kind.REAL and x.kind == Kind.REAL:
         fits = P.absolute(x) < 2.0**63
         x = P.valid_if(fits, P.cast(P.where(fits, x, 0.0), Kind.INT))
-    return Tensor(x, values.levels)
+    return Flags(P.cast(x, Kind.BOOL), values.levels) if values.kind == Kind.BOOL else Tensor(x, values.levels)
 
 
 def _by_density(measure: Measure, values: Set, key: Key, rules: Sampling) -> Value:
@@ -138,10 +149,11 @@ def _(measure: Distribution, key: Key, rules: Sampling) -> Value:
 @_draw_within.register
 def _(measure: Distribution, region: Set, key: Key, rules: Sampling) -> Value:
     if not _is_interval(measure.support()) or not _is_interval(region):
-        raise Refusal("only a scalar can be drawn from a truncated measure")
+        raise Refusal(_NOT_SCALAR)
     box = expect(intersection(measure.support(), region), Box, "the region")
-    invert = scalar_sampling.by_density if measure.family.log_tails is None else scalar_sampling.by_tails
-    return _member(invert(measure, box, key.uniform()), box)
+    return _member(
+        scalar_sampling.inversion_for(measure, box, rules.densities)(measure, measure.closed(box), key.uniform()), box
+    )
 
 
 def _uniform_in(region: Set, key: Key) -> Value:
@@ -183,7 +195,7 @@ def _(measure: Dirac, key: Key, rules: Sampling) -> Value:
 
 @_draw_within.register
 def _(measure: Dirac, region: Set, key: Key, rules: Sampling) -> Value:
-    return measure.value
+    return _valid_if(region.contains(measure.value), measure.value)
 
 
 def _part(measure: Measure, region: Set | None, key: Key, rules: Sampling) -> Value:
@@ -191,10 +203,10 @@ def _part(measure: Measure, region: Set | None, key: Key, rules: Sampling) -> Va
 
 
 def _log_mass(measure: Measure, region: Set | None) -> Node:
-    return measure.log_mass() if region is None else measure.log_mass_within(region)
+    return measure.log_mass() if region is None else log_mass_in(measure, region)
 
 
-def _of_base(measure: Scaled | LogScaled | Normalized, region: Set | None, key: Key, rules: Sampling) -> Value:
+def _of_base(measure: Scaled | LogScaled | Normalized | Pinned, region: Set | None, key: Key, rules: Sampling) -> Value:
     x = _part(measure.base, region, key, rules)
     return _valid_if(P.at_least(measure.weight, 0), x) if isinstance(measure, Scaled) else x
 
@@ -252,7 +264,7 @@ def _of_choice(measure: Choice, region: Set | None, key: Key, rules: Sampling) -
 
 # These pass a truncation on to their parts.
 for _kind, _rule in (
-    (Scaled | LogScaled | Normalized, _of_base),
+    (Scaled | LogScaled | Normalized | Pinned, _of_base),
     (Truncated, _of_truncated),
     (Superposition, _of_superposition),
     (KernelSuperposition, _of_kernel_superposition),
@@ -260,10 +272,6 @@ for _kind, _rule in (
 ):
     _draw_within.register(_kind, _rule)
     _draw.register(_kind, lambda measure, key, rules: _draw_within.dispatch(type(measure))(measure, None, key, rules))
-
-
-def joined(parts: Sequence[Value], names: Sequence[str] | None) -> Value:
-    return concatenated(parts) if names is None else Record(dict(zip(names, parts, strict=True)))
 
 
 @_draw.register
@@ -283,6 +291,44 @@ def _(measure: Product, key: Key, rules: Sampling) -> Value:
     return Flags(lifted.node, lifted.levels) if isinstance(each, Flags) and isinstance(lifted, Tensor) else lifted
 
 
+@_draw_within.register
+def _(measure: Product, region: Set, key: Key, rules: Sampling) -> Value:
+    if not rules.densities or not isinstance(region, Box):
+        raise Refusal(_NOT_SCALAR)
+    region.conform(measure.support().template(""), "the variate")
+    if np.any(region.whole) or "mixed" in measure.reference():
+        raise Refusal(_NOT_SCALAR)
+    cells, rank = measure.cells.copy(), len(measure.cells.shape)
+    is_whole = all(part.kind < Kind.REAL for part in measure.support().parts())
+    ends = region.whole_ends() if is_whole else (region.low, region.high)
+    low, high = (cells.enter_node(P.broadcast(end, region.shape)) for end in ends)
+    one = Box(low, high, shape=region.shape[rank:], levels=region.levels[1:], kind=region.kind)
+    return _draw(Product(cells, Truncated(measure.each, one)), key, rules)
+
+
+@_draw.register
+def _(measure: Tilted, key: Key, rules: Sampling) -> Value:
+    density, region = measure.density, measure.base.region if isinstance(measure.base, Flat) else None
+    if isinstance(region, Box) and measure.base.reference() == density.reference():
+        return _draw_within(density, region, key, rules)
+    if (
+        isinstance(region, Constrained)
+        and isinstance(density, Product)
+        and len(density.cells.shape) == len(region.shape) == 1
+    ):
+        each = density.each
+        read = P.variables([each.log_density(tensor(P.variable("the variate")))])
+        is_iid = all(
+            P.unbroadcast(lifted).size == x.size for x, lifted in zip(read, density.cells.lift_nodes(read), strict=True)
+        )
+        if is_iid and region.constraint == "ordered":
+            return tensor(P.sort(nodes_of(_draw(density, key, rules))[0]))
+        if is_iid and region.constraint == "zerosum" and isinstance(each, Distribution) and each.family is Normal:
+            (x,) = nodes_of(_draw(density, key, rules))
+            return tensor(x - P.total(x) / x.size)
+    return _by_density(measure, measure.support(), key, rules)
+
+
 @_draw.register
 def _(measure: PoissonProcess, key: Key, rules: Sampling) -> Value:
     mean = measure.intensity.total_mass()
@@ -299,8 +345,16 @@ def _(measure: PoissonProcess, key: Key, rules: Sampling) -> Value:
         length = math.ceil(mean.value + 7.2 * math.sqrt(mean.value) + 15)
     else:
         raise Unknown("the expected number of events is not known in advance")
-    events = _draw(Product(Cells((length,)), measure.intensity), key, rules)
+    intensity = measure.intensity
+    if mean.value is not None and mean.value == 0:  # it has no shape to draw filler from
+        intensity = intensity.summands()[0].split_weight()[1]
+    events = _draw(Product(Cells((length,)), intensity), key, rules)
     return PaddedEvents({"count": count, "events": events}) if rules.padded else events
+
+
+@_draw.register
+def _(measure: BinnedPoissonProcess, key: Key, rules: Sampling) -> Value:
+    return _draw(measure.counts(), key, rules)
 
 
 @_draw.register
@@ -319,6 +373,8 @@ def _(measure: Relabelled, key: Key, rules: Sampling) -> Value:
 @_draw.register
 def _(measure: Law, key: Key, rules: Sampling) -> Value:
     """Draws are keyed by name, so two laws of one model agree on the draws that they share."""
+    if measure.mass == Mass.UNKNOWN:  # the mass of a later step weights the earlier ones
+        return _by_density(measure, measure.support(), key, rules)
     seen: Counter[str] = Counter()
     drawn: list[Value] = []
 

@@ -3,31 +3,44 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 
 from flatppl import program as P
 from flatppl.errors import Refusal
-from flatppl.measures.base import Measure
+from flatppl.measures.base import Mass, Measure
 from flatppl.measures.family import Distribution
 from flatppl.measures.grid_sampling import grid_quantile
 from flatppl.measures.quantiles import continuous_root, discrete_root
 from flatppl.measures.variates import position_in
 from flatppl.program import Kind, Node
 from flatppl.values.data import tensor
-from flatppl.values.sets import Box
+from flatppl.values.sets import Box, interval
 
 _MOST_ATOMS = 2**16
 
 
-def tail_point(distribution: Distribution, log_p: Node, upper: Node, box: Box) -> Node:
+def log_tails(measure: Measure, x: Node) -> tuple[Node, Node]:
+    """The log masses at or below `x`, and above it."""
+    if isinstance(measure, Distribution) and measure.family.log_tails is not None:
+        return measure.log_tails(x)
+    return measure.log_mass_within(interval(-math.inf, x)), measure.log_mass_within(interval(x, math.inf))
+
+
+def tail_point(measure: Measure, log_p: Node, upper: Node, box: Box) -> Node:
     """The point of `box` with that log mass below it, or above it where `upper`."""
-    family = distribution.family
-    if family.tail_point is not None:
-        return family.tail_point(log_p, upper, *distribution.parameters)
+    if isinstance(measure, Distribution):
+        if measure.family.tail_point is not None:
+            return measure.family.tail_point(log_p, upper, *measure.parameters)
+        if measure.family.period is not None:
+            box = interval(*measure.family.period(*measure.parameters))
+    if measure.mass == Mass.NORMALIZED:  # the smaller tail is the steeper one
+        other = log_p > -math.log(2)
+        log_p, upper = P.where(other, P.log_one_minus_exp(log_p), log_p), P.where(other, ~upper, upper)
 
     def tail_and_excess(x: Node) -> tuple[Node, Node]:
-        below, above = distribution.log_tails(x)
+        below, above = log_tails(measure, x)
         tail = P.where(upper, above, below)
         return tail, P.where(upper, log_p - tail, tail - log_p)
 
@@ -36,20 +49,21 @@ def tail_point(distribution: Distribution, log_p: Node, upper: Node, box: Box) -
 
     def excess_and_log_slope(x: Node) -> tuple[Node, Node]:
         tail, excess = tail_and_excess(x)
-        return excess, family.log_density(x, *distribution.parameters) - tail
+        return excess, measure.log_density(tensor(x)) - tail
 
-    return continuous_root(excess_and_log_slope, box.low, box.high)
+    root = continuous_root(excess_and_log_slope, box.low, box.high)
+    return P.where(P.isinf(log_p), P.where(upper, box.high, box.low), root)
 
 
-def by_tails(distribution: Distribution, box: Box, u: Node) -> Node:
-    """Measures from whichever side of the distribution the box lies on, so that no digits cancel."""
+def by_tails(measure: Measure, box: Box, u: Node) -> Node:
+    """Measures from above, unless the box lies in the lower tail, where that would cancel digits."""
     low, high = box.whole_ends() if box.kind < Kind.REAL else (box.low, box.high)
-    below_low, above_low = distribution.log_tails(low - 1 if box.kind < Kind.REAL else low)
-    below_high, above_high = distribution.log_tails(high)
-    upper = above_low <= below_high
+    below_low, above_low = log_tails(measure, low - 1 if box.kind < Kind.REAL else low)
+    below_high, above_high = log_tails(measure, high)
+    upper = above_high < below_high + 3
     larger, smaller = P.where(upper, above_low, below_high), P.where(upper, above_high, below_low)
-    log_p = larger + P.log1p(u * P.expm1(smaller - larger))
-    x = P.minimum(P.maximum(tail_point(distribution, log_p, upper, box), low), high)
+    log_p = larger + P.log1p(P.where(upper, u, 1 - u) * P.expm1(smaller - larger))
+    x = P.minimum(P.maximum(tail_point(measure, log_p, upper, box), low), high)
     return P.valid_if(larger > smaller, x)
 
 
@@ -72,3 +86,15 @@ def by_density(measure: Measure, box: Box, u: Node) -> Node:
     sums = P.cumsum(P.exp(logs - P.largest(logs)))
     total = P.take(sums, sums.size - 1)
     return P.valid_if(total > 0, P.cast(P.take(atoms, position_in(sums, u * total)), Kind.REAL))
+
+
+def inversion_for(measure: Distribution, box: Box, prefers_grid: bool) -> Callable[[Measure, Box, Node], Node]:
+    """Tails that need a root finder are exact but slow. A grid that is built once can stand in for them."""
+    family = measure.family
+    if family.log_tails is None or family.period is not None:
+        return by_density
+    if prefers_grid and family.tail_point is None and box.kind == Kind.REAL:
+        at_ends = [measure.log_density(tensor(end)).value for end in (box.low, box.high)]
+        if all(value is not None and value < math.inf for value in at_ends) and np.isfinite(box.log_volume().value):
+            return by_density
+    return by_tails
