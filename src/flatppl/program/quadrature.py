@@ -8,7 +8,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from functools import cache, reduce
+from functools import cache, partial, reduce
+from importlib import import_module
 from itertools import pairwise
 from typing import Any
 
@@ -49,9 +50,15 @@ def slope(result: Node, by: Node) -> Node:
             slopes[node] = ew.where(node.args[0], *(slopes.get(arg, 0.0) for arg in node.args[1:]))
             continue
         pairs = zip(node.args, op.partials(*node.args, node), strict=True)
-        if parts := [slopes[arg] * partial for arg, partial in pairs if arg in slopes and partial is not None]:
+        if parts := [slopes[arg] * own for arg, own in pairs if arg in slopes and own is not None]:
             slopes[node] = reduce(ew.add, parts)
     return slopes.get(result, constant(0.0))
+
+
+@cache
+def _bound(function: Callable[..., Any], xp: Any) -> Callable[..., Any]:
+    """`function` for one executor. JAX then traces it once, however many derivatives call it."""
+    return partial(function, np) if xp is np else import_module("jax").jit(partial(function, xp))
 
 
 def weighted_sum(rule: Callable[..., Sequence[Any]]) -> Callable[[Callable[..., Node]], ew.Elementwise]:
@@ -83,14 +90,14 @@ def weighted_sum(rule: Callable[..., Sequence[Any]]) -> Callable[[Callable[..., 
         def primitive(by: tuple[int, ...]) -> ew.Elementwise:
             def add_up(xp: Any, *args: Any) -> Any:
                 columns = [arg[..., None] for arg in args]
-                weights, *coordinates = rule(xp, *columns)
+                weights, *coordinates = _bound(rule, xp)(*columns)
                 values = body(by, xp, args[0].dtype)(*coordinates, *columns)[0]
                 return xp.where(weights == 0, 0, weights * values).sum(-1).astype(args[0].dtype)
 
             def formula(xp: Any, *args: Any) -> Any:
                 args = tuple(xp.broadcast_arrays(*args))
                 if xp is not np or args[0].size <= _ROWS_AT_ONCE:
-                    return add_up(xp, *args)
+                    return _bound(add_up, xp)(*args)
                 blocks = [np.array_split(arg.ravel(), math.ceil(arg.size / _ROWS_AT_ONCE)) for arg in args]
                 return np.concatenate([add_up(np, *rows) for rows in zip(*blocks, strict=True)]).reshape(args[0].shape)
 

@@ -54,12 +54,12 @@ def _polygamma(xp: Any, order: Any, x: Any) -> Any:
     return import_module("jax.lax").cond((x < 0).any(), reflected, plain, x)
 
 
-lgamma = Elementwise("lgamma", "special.gammaln", lambda x, y: [digamma(x)])
-digamma: Elementwise = Elementwise("digamma", "special.digamma", lambda x, y: [polygamma(1, x)])
+lgamma = Elementwise("lgamma", "special.gammaln", lambda x, y: [digamma(x)], derivative="ours")
+digamma: Elementwise = Elementwise("digamma", "special.digamma", lambda x, y: [polygamma(1, x)], derivative="ours")
 polygamma: Elementwise = Elementwise(
     "polygamma", _polygamma, lambda n, x, y: (None, polygamma(n + 1, x)), derivative="ours"
 )
-gamma = Elementwise("gamma", "special.gamma", lambda x, y: [y * digamma(x)])
+gamma = Elementwise("gamma", "special.gamma", lambda x, y: [y * digamma(x)], derivative="ours")
 ndtr = Elementwise("ndtr", "special.ndtr", lambda x, y: [exp(normal_log_density(x))], image=(0.0, 1.0))
 ndtri = Elementwise("ndtri", "special.ndtri", lambda p, y: [exp(-normal_log_density(y))], derivative="ours")
 log_ndtr = Elementwise("log_ndtr", _log_ndtr, _log_ndtr_slope, image=(-INF, 0.0), derivative="ours")

@@ -3,20 +3,11 @@
 from __future__ import annotations
 
 from flatppl import program as P
-from flatppl.errors import CompilationError
 from flatppl.program import Kind, Node
 
 
 def reals(*nodes: Node) -> list[Node]:
     return [P.cast(node, Kind.REAL) for node in nodes]
-
-
-def require(condition: Node, message: str, result: Node) -> Node:
-    """`result` where all of `condition` holds. A known failure is an error, and one at run time gives NaN."""
-    holds = P.all_of(condition)
-    if holds.value is not None and not holds.value:
-        raise CompilationError(message)
-    return P.valid_if(holds, result)
 
 
 def increasing(x: Node) -> Node:

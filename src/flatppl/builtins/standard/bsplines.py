@@ -6,10 +6,11 @@ import numpy as np
 
 from flatppl import program as P
 from flatppl.builtins.registry import Library, Real, RealVector
-from flatppl.builtins.standard.arguments import differences, reals, require
+from flatppl.builtins.standard.arguments import differences, reals
 from flatppl.errors import CompilationError
 from flatppl.program import Node
 from flatppl.program.quadrature import gauss_panels
+from flatppl.values.requirements import require
 
 MODULE = Library()
 _MOST_DEGREE = 100
@@ -36,7 +37,7 @@ class _Basis:
             f"the knots must be finite and in order, with none more than {self.degree + 1} times, "
             "and the active interval must not be empty"
         )
-        return require(ordered & spread, message, result)
+        return require(ordered & spread, result, message)
 
     def spans(self, x: Node) -> Node:
         """1 for the span that holds `x`, along the last axis."""
@@ -101,4 +102,4 @@ def bspline_penalty(knots: RealVector, degree: int, order: int = 2) -> Node:
     knot, later = _apart(basis.knots, most)
     smooth = (knot < later) | (knot <= basis.start) | (knot >= basis.end)
     message = f"a penalty of order {order} allows no inner knot more than {most} times"
-    return require(smooth, message, basis.checked((penalty + P.transpose(penalty)) / 2))
+    return require(smooth, basis.checked((penalty + P.transpose(penalty)) / 2), message)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import cmath
 import math
+from itertools import pairwise
 from typing import Any
 
 from flatppl import program as P
@@ -54,8 +55,10 @@ def _hankel_contour(xp: Any, v: Any, z: Any, with_real_axis: bool) -> list[Any]:
         reach = positive_root(xp, bend / 1.5, -CUTOFF, 2 * CUTOFF)
         near = xp.where(waves, -bottom * math.cos(_IN), xp.where(reach < alpha, alpha - reach, -alpha))
         far = xp.where(waves, far, alpha + xp.minimum(far, xp.sqrt(2 * CUTOFF / bend)))
-        weights, t = cliff_panels(xp, near, xp.where(bottom < back, xp.maximum(near, far), near))
-        legs.append([weights, -t, 0 * t, 0 * t])
+        far = xp.where(bottom < back, xp.maximum(near, far), near)
+        for low, high in pairwise([near, xp.clip(alpha, near, far), far]):
+            weights, t = cliff_panels(xp, low, high)
+            legs.append([weights, -t, 0 * t, 0 * t])
     return _joined(xp, *legs)
 
 

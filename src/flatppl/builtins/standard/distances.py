@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from flatppl import program as P
 from flatppl.builtins.registry import Library, Real, RealVector
-from flatppl.builtins.standard.arguments import reals, require
+from flatppl.builtins.standard.arguments import reals
 from flatppl.errors import CompilationError
+from flatppl.measures.continuous import folded
 from flatppl.measures.family import SIMPLEX
 from flatppl.program import Node
 from flatppl.values.cells import Cells
 from flatppl.values.data import Tensor, numbers
 from flatppl.values.functions import Function
+from flatppl.values.requirements import require
 
 MODULE = Library()
 
@@ -36,11 +38,6 @@ def euclidean(u: RealVector, v: RealVector) -> Node:
     return _root(squared_euclidean(u, v))
 
 
-def _gaps(u: Node, v: Node) -> Node:
-    difference = P.sub(*_pair(u, v))
-    return P.where(difference < 0, -difference, difference)
-
-
 @MODULE.function
 def manhattan(u: RealVector, v: RealVector) -> Node:
     return P.total(P.absolute(P.sub(*_pair(u, v))))
@@ -54,11 +51,11 @@ def chebyshev(u: RealVector, v: RealVector) -> Node:
 @MODULE.function
 def minkowski(u: RealVector, v: RealVector, p: Real) -> Node:
     # In units of the largest gap no power overflows. Below p = 1 a gap of 0 has no slope, and is left out.
-    unit, gaps = P.frozen(chebyshev(u, v)), _gaps(u, v)
+    unit, gaps = P.frozen(chebyshev(u, v)), folded(u - v)
     scaled = gaps / P.where(unit > 0, unit, 1.0)
     total = P.total(P.where((gaps <= 0) & (p < 2), 0.0, P.power(scaled, p)))
     finite = P.where(unit <= 0, 0.0, unit * P.power(total, 1 / p))
-    return require(p > 0, "`p` of `minkowski` must be positive", P.where(P.isinf(p), chebyshev(u, v), finite))
+    return require(p > 0, P.where(P.isinf(p), chebyshev(u, v), finite), "`p` of `minkowski` must be positive")
 
 
 @MODULE.function
@@ -67,7 +64,7 @@ def cosine(u: RealVector, v: RealVector) -> Node:
     u, v = _pair(u, v)
     lengths = [P.sqrt(P.total(P.square(x))) for x in (u, v)]
     distance = squared_euclidean(u / lengths[0], v / lengths[1]) / 2
-    return require((lengths[0] > 0) & (lengths[1] > 0), "`cosine` is not defined for a zero vector", distance)
+    return require((lengths[0] > 0) & (lengths[1] > 0), distance, "`cosine` is not defined for a zero vector")
 
 
 @MODULE.function
@@ -76,7 +73,7 @@ def jensenshannon(u: RealVector, v: RealVector) -> Node:
     middle = (u + v) / 2
     parts = [P.where(x > 0, P.deviance(x, middle), middle) for x in (u, v)]
     distance = _root(P.total(parts[0] + parts[1]) / 2)
-    return require(SIMPLEX.test(u) & SIMPLEX.test(v), f"`jensenshannon` takes {SIMPLEX.wording}", distance)
+    return require(SIMPLEX.test(u) & SIMPLEX.test(v), distance, f"`jensenshannon` takes {SIMPLEX.wording}")
 
 
 @MODULE.function

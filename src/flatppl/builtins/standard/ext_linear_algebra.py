@@ -7,10 +7,11 @@ import numpy as np
 from flatppl import program as P
 from flatppl.builtins.registry import Library, Matrix, Real, Square
 from flatppl.builtins.standard import factorisations as library
-from flatppl.builtins.standard.arguments import reals, require
+from flatppl.builtins.standard.arguments import reals
 from flatppl.errors import CompilationError
 from flatppl.program import Kind, Node
 from flatppl.values.data import Record, Tensor, Value, checked_shape, expect, numbers, tensor
+from flatppl.values.requirements import require
 
 MODULE = Library()
 _AUTOMATIC, _ZERO = P.constant(-1.0), P.constant(0.0)
@@ -64,7 +65,7 @@ def _real_eigenvalues(a: Node, name: str) -> Node:
     (values,) = _factors(library.eigenvalues, a, a.shape[:1], kind=Kind.COMPLEX)
     # Rounding moves a real eigenvalue off the axis, a double one by the root of the precision.
     is_real = P.absolute(P.imag(values)) <= P.sqrt(_precision(a)) * P.largest(P.modulus(values))
-    return require(is_real, f"`{name}` needs a matrix whose eigenvalues are real", P.real(values))
+    return require(is_real, P.real(values), f"`{name}` needs a matrix whose eigenvalues are real")
 
 
 @MODULE.function
@@ -90,7 +91,7 @@ def _hermitian(a: Node) -> Node:
     if not a.size:
         return a
     close = _largest_part(a - P.adjoint(a)) <= 64 * a.shape[0] * _precision(a) * _largest_part(a)
-    return require(close, "the matrix must be finite, and symmetric or Hermitian", (a + P.adjoint(a)) / 2)
+    return require(close, (a + P.adjoint(a)) / 2, "the matrix must be finite, and symmetric or Hermitian")
 
 
 @MODULE.function
@@ -130,7 +131,7 @@ def _triangular(a: Node, b: Node, lower: bool = True, unit_diagonal: bool = Fals
     used = P.where(np.tri(size, k=-1 if unit_diagonal else 0, dtype=bool), a, np.eye(size))
     x = P.solve(used, b, lower=True) if b.size else P.cast(b, max(used.kind, b.kind))
     regular = P.all_of(P.isfinite(used)) & ~P.any_of(P.equal(P.diagonal(used), 0))
-    return require(regular, "a triangular factor must be finite and not singular", x)
+    return require(regular, x, "a triangular factor must be finite and not singular")
 
 
 @MODULE.function
@@ -145,14 +146,14 @@ def lu_solve(factors: Value, b: Tensor) -> Node:
     if not permutation.shape == lower.shape == upper.shape == upper.shape[::-1]:
         raise CompilationError("`P`, `L` and `U` must be square matrices of one size")
     x = _triangular(upper, _triangular(lower, P.matmul(permutation, _right_side(b, lower)), True, True), False)
-    return require(P.equal(P.diagonal(lower), 1), "`L` of `factors` must have ones on its diagonal", x)
+    return require(P.equal(P.diagonal(lower), 1), x, "`L` of `factors` must have ones on its diagonal")
 
 
 @MODULE.function
 def cholesky_solve(L: Square, b: Tensor) -> Node:
     x, diagonal = _triangular(P.adjoint(L), _triangular(L, _right_side(b, L)), False), P.diagonal(L)
     positive = (_real(diagonal) > 0) & P.equal(diagonal, _real(diagonal))
-    return require(positive, "`L` of `cholesky_solve` must have a real, positive diagonal", x)
+    return require(positive, x, "`L` of `cholesky_solve` must have a real, positive diagonal")
 
 
 def _cutoff(a: Node, rtol: Node, atol: Node) -> tuple[Node, Node]:
@@ -161,7 +162,7 @@ def _cutoff(a: Node, rtol: Node, atol: Node) -> tuple[Node, Node]:
     relative = P.where(P.equal(rtol, -1), max(a.shape) * _precision(a), rtol)
     valid = (relative >= 0) & (atol >= 0) & P.isfinite(rtol + atol) & P.all_of(P.isfinite(a))
     message = "the matrix must be finite, and `rtol` and `atol` finite and at least 0 (or `rtol` = -1)"
-    return values, P.frozen(require(valid, message, P.maximum(atol, relative * P.take(values, 0))))
+    return values, P.frozen(require(valid, P.maximum(atol, relative * P.take(values, 0)), message))
 
 
 @MODULE.function

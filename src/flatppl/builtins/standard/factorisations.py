@@ -114,11 +114,9 @@ def pseudoinverse(xp: Any, a: Any, values: Any, cutoff: Any) -> Any:
         kept = values > cutoff
         return (right.conj().T * xp.where(kept, 1 / xp.where(kept, sizes, 1), 0)) @ left.conj().T
 
-    def of_exact_rank(a: Any) -> Any:
-        return xp.linalg.pinv(a, rtol=cutoff / xp.where(values[0] > 0, values[0], 1))
-
     if xp is np:
         return truncated(a)
     # JAX's derivative of `pinv` holds at repeated singular values, but only if all that are dropped are 0.
-    noise = max(a.shape) * precision(xp, values) * values[0]
-    return import_module("jax.lax").cond(((values <= cutoff) & (values > noise)).any(), truncated, of_exact_rank, a)
+    noise = float(max(a.shape) * precision(xp, values))
+    exact_rank = ((values > cutoff) == (values > noise * values[0])).all()
+    return import_module("jax.lax").cond(exact_rank, lambda a: xp.linalg.pinv(a, rtol=noise), truncated, a)

@@ -10,9 +10,10 @@ import numpy as np
 
 from flatppl import program as P
 from flatppl.builtins.registry import Integer, Library, Real
-from flatppl.builtins.standard.arguments import reals, require
+from flatppl.builtins.standard.arguments import reals
 from flatppl.builtins.standard.recurrences import recurrence
 from flatppl.program import Node
+from flatppl.values.requirements import require
 
 MODULE = Library()
 _MOST_L = 7
@@ -30,7 +31,7 @@ def breakup_momentum(m: Real, ma: Real, mb: Real) -> Node:
     m, ma, mb = reals(m, ma, mb)
     product = (m - (ma + mb)) * (m + (ma + mb)) * ((m - (ma - mb)) * (m + (ma - mb)))
     momentum = P.where(product <= 0, 0.0, P.sqrt(product)) / (2 * m)
-    return require((m > 0) & (ma >= 0) & (mb >= 0), "`breakup_momentum` needs `m` > 0 and `ma`, `mb` >= 0", momentum)
+    return require((m > 0) & (ma >= 0) & (mb >= 0), momentum, "`breakup_momentum` needs `m` > 0 and `ma`, `mb` >= 0")
 
 
 def _barrier_coefficients(ell: int) -> list[float]:
@@ -45,13 +46,13 @@ def _barrier(ell: Node, z: Node) -> Node:
     row = P.take(table, P.minimum(P.maximum(ell, 0), _MOST_L))
     degree = _MOST_L if ell.value is None else int(np.clip(ell.value, 0, _MOST_L))
     value = reduce(lambda total, coefficient: total * z + coefficient, [P.take(row, k) for k in range(degree, -1, -1)])
-    return require((ell >= 0) & (ell <= _MOST_L), f"the angular momentum `l` must be from 0 to {_MOST_L}", value)
+    return require((ell >= 0) & (ell <= _MOST_L), value, f"the angular momentum `l` must be from 0 to {_MOST_L}")
 
 
 @MODULE.function
 def blatt_weisskopf(l: Integer, p: Real, d: Real) -> Node:  # noqa: E741
     factor = P.power(d * p, l) / P.sqrt(_barrier(l, P.square(d * p)))
-    return require((p >= 0) & (d > 0), "`blatt_weisskopf` needs `p` >= 0 and `d` > 0", factor)
+    return require((p >= 0) & (d > 0), factor, "`blatt_weisskopf` needs `p` >= 0 and `d` > 0")
 
 
 @MODULE.function
@@ -61,7 +62,7 @@ def resonance_breitwigner(sigma: Real, m: Real, width: Real, ma: Real, mb: Real,
     barriers = _barrier(l, P.square(d * p0)) / _barrier(l, P.square(d * p))
     running = width * (m / mass) * P.power(p / p0, 2 * l + 1) * barriers
     valid = (width > 0) & (d > 0)
-    return require(valid, "a resonance needs `width` > 0 and `d` > 0", 1 / (P.square(m) - sigma - 1j * (m * running)))
+    return require(valid, 1 / (P.square(m) - sigma - 1j * (m * running)), "a resonance needs `width` > 0 and `d` > 0")
 
 
 @recurrence
@@ -85,7 +86,7 @@ def wignerd_doublearg(two_j: Integer, two_m1: Integer, two_m2: Integer, cosbeta:
     sign = P.where(two_m1 > two_m2, 1 - 2 * P.remainder(P.floor_divide(two_m1 - two_m2, 2), 2), 1)
     halves = P.power((1 - cosbeta) / 2, a / 2) * P.power((1 + cosbeta) / 2, b / 2)
     in_step = P.equal(P.remainder(two_j - two_m1, 2) + P.remainder(two_j - two_m2, 2), 0)
-    size = require((degree >= 0) & in_step, "`m1` and `m2` must each be one of -j, -j + 1, ..., j", sign * size)
+    size = require((degree >= 0) & in_step, sign * size, "`m1` and `m2` must each be one of -j, -j + 1, ..., j")
     return P.valid_if(P.absolute(cosbeta) <= 1, size * halves * _jacobi(degree, cosbeta, a, b))
 
 

@@ -8,17 +8,12 @@ from typing import Any
 import numpy as np
 
 from flatppl import program as P
+from flatppl.measures.continuous import Tails, symmetric
 from flatppl.measures.family import POSITIVE, REAL, Family
 from flatppl.program import Node
 from flatppl.program.quadrature import CUTOFF, gauss_panels, weighted_sum
+from flatppl.program.random import Key
 from flatppl.values.sets import POSREALS, Box, interval
-
-Tails = tuple[Node, Node]
-
-
-def _tails(log_one: Node, is_below: Node) -> Tails:
-    log_other = P.log_one_minus_exp(log_one)
-    return P.where(is_below, log_one, log_other), P.where(is_below, log_other, log_one)
 
 
 def _argus_rule(xp: Any, a: Any, c: Any) -> Any:
@@ -66,7 +61,8 @@ class Argus(Family):
         # On a steep slope the mass below is a difference of upper gamma tails.
         outer, inner = P.log_gammaincc(a, -slope * w), P.log_gammaincc(a, -slope)
         steep = outer + P.log_one_minus_exp(inner - outer) - P.log_gammainc(a, -slope)
-        return _tails(P.where(is_near, below, P.where(is_rising, steep, above)), is_near | is_rising)
+        side = P.where(is_near | is_rising, -1, 1)
+        return symmetric(side, P.where(is_near, below, P.where(is_rising, steep, above)))
 
 
 def _pole(m: Node, width: Node) -> tuple[Node, Node, Node]:
@@ -97,7 +93,7 @@ class RelativisticBreitWigner(Family):
         for _ in range(4):
             terms.append(r * (2 * P.square(m) / size * terms[-1] - r * terms[-2]))
         far = 4 * q / x * r * sum(term / (2 * k + 3) for k, term in enumerate(terms[1:]))
-        return _tails(P.log(P.where(x < p, below, P.where(r < 1e-3, far, above)) / math.pi), x < p)
+        return symmetric(x - p, P.log(P.where(x < p, below, P.where(r < 1e-3, far, above)) / math.pi))
 
 
 #: The step of the trapezoidal rule for the Voigt profile. Its error is `exp(-(pi / step)^2)`.
@@ -132,47 +128,7 @@ class Voigtian(Family):
         profile = _STEP / math.pi * _voigt_sum(x, y, halves - 2 * P.floor(halves / 2)) + residue
         return P.log(profile) - (P.log(sigma) + P.LOG_ROOT_2PI)
 
-
-def _zolotarev_rule(xp: Any, r: Any, order: Any) -> Any:
-    weights, angle = gauss_panels(xp, [0 * r, xp.minimum(xp.sqrt(2 * xp.log1p(CUTOFF / r)), 2.6)], 56)
-    t = angle**2
-    series = t * (1 / 2 + t * (1 / 36 + t * (1 / 405 + t / 4200)))
-    return weights / math.pi, xp.where(angle < 0.05, series, 1 - angle / xp.tan(angle) + xp.log(angle / xp.sin(angle)))
-
-
-@weighted_sum(_zolotarev_rule)
-def _landau_left(h: Node, r: Node, order: Node) -> Node:
-    """Along the path of steepest descent, where nothing oscillates."""
-    return P.exp(order * h - r * P.expm1(h))
-
-
-def _laplace_rule(xp: Any, z: Any, order: Any) -> Any:
-    # The fourth power smooths `t log(t)` at 0.
-    weights, u = gauss_panels(xp, [np.zeros(1, z.dtype), np.ones(1, z.dtype)], 56)
-    end = CUTOFF / (z + 2.5)
-    return 4 / math.pi * end * weights * u**3, end * u**4
-
-
-@weighted_sum(_laplace_rule)
-def _landau_right(t: Node, z: Node, order: Node) -> Node:
-    return P.exp((order - 1 - t) * P.log(t) - z * t) * P.sin(math.pi * t)
-
-
-def _log_landau(z: Node, order: int) -> Node:
-    """With `order` 1 the density. With 0 the lower tail where `z < 1`, and the upper tail elsewhere."""
-    r = P.exp(-1 - z)
-    left = P.where(z < -700, -math.inf, order * (-1 - z) - r + P.log(_landau_left(r, order)))
-    return P.where(z < 1, left, P.log(_landau_right(z, order)))
-
-
-class Landau(Family):
-    parameters = {"loc": REAL, "scale": POSITIVE}
-
     @staticmethod
-    def log_density(x: Node, loc: Node, scale: Node) -> Node:
-        return _log_landau((x - loc) / scale, 1) - P.log(scale)
-
-    @staticmethod
-    def log_tails(x: Node, loc: Node, scale: Node) -> Tails:
-        z = (x - loc) / scale
-        return _tails(_log_landau(z, 0), z < 1)
+    def sample(key: Key, mean: Node, width: Node, sigma: Node) -> Node:
+        cauchy = P.tan(math.pi * (key.branch("Cauchy").uniform() - 0.5))
+        return mean + sigma * P.ndtri(key.uniform()) + width / 2 * cauchy

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from flatppl.builtins.registry import Library
-from flatppl.builtins.standard import interpolation, kinematics, line_shapes, peak_shapes
+from flatppl.builtins.standard import interpolation, kinematics, landau, line_shapes, peak_shapes
 from flatppl.measures.base import Mass
 from flatppl.measures.discrete import Poisson
 from flatppl.measures.family import constructor
@@ -27,7 +27,7 @@ _FAMILIES = (
     line_shapes.Argus,
     line_shapes.RelativisticBreitWigner,
     line_shapes.Voigtian,
-    line_shapes.Landau,
+    landau.Landau,
     ContinuedPoisson,
 )
 MODULE.update({family.__name__: constructor(family) for family in _FAMILIES})

@@ -6,6 +6,7 @@ import math
 from dataclasses import dataclass
 
 from flatppl import program as P
+from flatppl.measures.continuous import symmetric
 from flatppl.measures.family import POSITIVE, REAL, Domain, Family
 from flatppl.program import Node
 
@@ -84,9 +85,7 @@ class _Peak(Family):
         (left, right), area = cls.sides(*shape), cls.area(*shape)
         below = P.log(left.sigma / area) + left.log_area_beyond((peak - x) / left.sigma)
         above = P.log(right.sigma / area) + right.log_area_beyond((x - peak) / right.sigma)
-        outer = P.where(x < peak, below, above)
-        inner = P.log_one_minus_exp(outer)
-        return P.where(x < peak, outer, inner), P.where(x < peak, inner, outer)
+        return symmetric(x - peak, P.where(x < peak, below, above))
 
     @classmethod
     def quantile(cls, u: Node, peak: Node, *shape: Node) -> Node:

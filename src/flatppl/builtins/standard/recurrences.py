@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from flatppl import program as P
-from flatppl.builtins.standard.arguments import require
 from flatppl.program import Node
+from flatppl.values.requirements import require
 
 MOST_DEGREE = 100_000
 #: Up to here a known degree becomes plain arithmetic, which fuses with its neighbours.
@@ -63,6 +63,6 @@ def recurrence(coefficients: Callable[..., tuple[Any, Any, Any]]) -> Callable[..
 
     def polynomial(n: Node, x: Node, *indices: Node) -> Node:
         message = f"the degree of a polynomial must be from 0 to {MOST_DEGREE:,}"
-        return require((n >= 0) & (n <= MOST_DEGREE), message, derivative(0)(n, x, *indices))
+        return require((n >= 0) & (n <= MOST_DEGREE), derivative(0)(n, x, *indices), message)
 
     return polynomial

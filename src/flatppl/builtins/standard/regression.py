@@ -20,6 +20,7 @@ from flatppl.measures.base import Measure
 from flatppl.measures.family import COUNT, NONNEGATIVE, POSITIVE, REAL, REAL_VECTOR, Distribution, Domain, Family
 from flatppl.measures.products import Product
 from flatppl.program import Kind, Node
+from flatppl.program.random import Key
 from flatppl.values.cells import Cells
 from flatppl.values.sets import Box, interval
 
@@ -28,6 +29,10 @@ MODULE = Library()
 
 class BernoulliLogit(discrete.Bernoulli):
     support = interval(0, 1, Kind.INT)
+
+    @staticmethod
+    def sample(key: Key, p: Node) -> Node:
+        return P.cast(discrete.Bernoulli.sample(key, p), Kind.INT)
 
 
 class BinomialLogit(discrete.Binomial):
@@ -80,6 +85,10 @@ class ShiftedStudentT(Family):
     @staticmethod
     def mean(nu: Node, mu: Node, sigma: Node) -> Node:
         return P.valid_if(nu > 1, mu)
+
+    @staticmethod
+    def sample(key: Key, nu: Node, mu: Node, sigma: Node) -> Node:
+        return mu + sigma * continuous.StudentT.sample(key, nu)
 
 
 class OrderedLogit(Family):

@@ -7,10 +7,12 @@ from collections.abc import Callable
 
 from flatppl import program as P
 from flatppl.builtins.registry import Integer, Library, Real
-from flatppl.builtins.standard.arguments import reals, require
+from flatppl.builtins.standard.arguments import reals
 from flatppl.builtins.standard.contours import airy_contour, bessel_j_contour, bessel_y_contour
+from flatppl.measures.continuous import folded
 from flatppl.program import Node
 from flatppl.program.modified_bessel import power_series
+from flatppl.values.requirements import require
 
 MODULE = Library()
 _ROOT_PI = math.sqrt(math.pi)
@@ -38,18 +40,13 @@ def _log_beta(a: Node, b: Node) -> Node:
 
 @MODULE.function
 def polygamma(n: Integer, x: Real) -> Node:
-    return require(n >= 0, "`n` of `polygamma` must be at least 0", P.polygamma(n, x))
+    return require(n >= 0, P.polygamma(n, x), "`n` of `polygamma` must be at least 0")
 
 
 def _sin_pi(x: Node) -> Node:
     """Exactly 0 at a whole number."""
     whole = P.rint(x)
     return (1 - 2 * (whole - 2 * P.floor(whole / 2))) * P.sin(math.pi * (x - whole))
-
-
-def _size(x: Node) -> Node:
-    """`abs(x)`, with the slope 1 at 0."""
-    return P.where(x < 0, -x, x)
 
 
 def _times(factor: Node, x: Node) -> Node:
@@ -65,8 +62,8 @@ def _at_either_sign(function: Callable[[Node, Node], Node]) -> Callable[[Node, N
     """At a negative argument J and I gain the factor `exp(i pi v)`. It is NaN where that is not real."""
 
     def extended(v: Node, z: Node) -> Node:
-        value = function(v, _size(z))
-        if v.value is not None and z.value is not None and z.value < 0 and v.value % 1:
+        value = function(v, folded(z))
+        if v.value is not None and z.value is not None and ((z.value < 0) & (v.value % 1 != 0)).any():
             return (_sin_pi(v + 0.5) + 1j * _sin_pi(v)) * value
         return P.where(z < 0, P.where(P.equal(v, P.rint(v)), _sin_pi(v + 0.5), math.nan), 1.0) * value
 
@@ -74,7 +71,7 @@ def _at_either_sign(function: Callable[[Node, Node], Node]) -> Callable[[Node, N
 
 
 def _j_and_y(v: Node, z: Node) -> tuple[Node, Node]:
-    order = _size(v)
+    order = folded(v)
     j = P.where(P.isinf(z), 0.0, P.where(z < _SERIES_END, _series(order, z, -1), bessel_j_contour(order, z)))
     y = P.where(P.isinf(z), 0.0, P.where(P.equal(z, 0), -math.inf, bessel_y_contour(order, z)))
     sine, cosine = _sin_pi(order), _sin_pi(order + 0.5)
@@ -83,7 +80,7 @@ def _j_and_y(v: Node, z: Node) -> tuple[Node, Node]:
 
 def _bessel_i(v: Node, z: Node, log_scale: Node) -> Node:
     """`exp(log_scale - z) I_v(z)`."""
-    order = _size(v)
+    order = folded(v)
     small, large = _series(order, z, 1) * P.exp(log_scale - z), P.exp(P.log_bessel_i_scaled(order, z) + log_scale)
     reflection = _times(2 / math.pi * _sin_pi(order), P.exp(P.log_bessel_k_scaled(order, z) + log_scale - 2 * z))
     return P.where(z < _SERIES_END, small, large) + P.where(v < 0, reflection, 0.0)

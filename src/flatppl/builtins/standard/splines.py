@@ -11,9 +11,10 @@ import numpy as np
 from flatppl import program as P
 from flatppl.builtins.registry import Library, Real, RealVector
 from flatppl.builtins.standard import bsplines
-from flatppl.builtins.standard.arguments import differences, increasing, reals, require
+from flatppl.builtins.standard.arguments import differences, increasing, reals
 from flatppl.errors import CompilationError, quoted
 from flatppl.program import Node
+from flatppl.values.requirements import require
 
 MODULE = Library(bsplines.MODULE)
 _EXTRAPOLATIONS = ("constant", "linear", "error")
@@ -57,9 +58,9 @@ def _interpolant(name: str, slopes_from: Slopes | None) -> None:
         y = P.take(values, piece) + s * rise
         if extrapolation == "linear":
             y = y + (x - inside) * P.where(x < first, *ends)
-        y = require(increasing(knots), f"the knots of `{name}` must be finite and strictly increasing", y)
+        y = require(increasing(knots), y, f"the knots of `{name}` must be finite and strictly increasing")
         if extrapolation == "error":
-            return require((x >= first) & (x <= last), f"`x` of `{name}` is outside the knots", y)
+            return require((x >= first) & (x <= last), y, f"`x` of `{name}` is outside the knots")
         return y
 
     MODULE.add(name, interpolate)
