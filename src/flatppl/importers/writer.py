@@ -11,10 +11,12 @@ from typing import Any
 import numpy as np
 
 from flatppl.api.context import Context
+from flatppl.api.literals import written
 from flatppl.api.module import Module
 from flatppl.builtins import BASE
 from flatppl.importers.imported import ImportedModule, Line
 from flatppl.settings import RECORD_NAME, Settings, settings_from
+from flatppl.values.data import Text
 from flatppl.values.functions import Function
 
 _RESERVED = {
@@ -33,7 +35,6 @@ _RESERVED = {
 }
 _CONSTANTS = {name for name, value in BASE.items() if not isinstance(value, Function)}
 _VALID = re.compile(r"[A-Za-z]\w*|_[A-Za-z](\w*[A-Za-z0-9])?|__[A-Za-z0-9]\w*", re.ASCII)
-_ESCAPES = str.maketrans({"\\": "\\\\", '"': '\\"', "\n": "\\n", "\t": "\\t", "\r": "\\r", "\0": "\\0"})
 _MODULES = {"particle-physics": "hepphys", "polynomials": "poly", "special-functions": "specfun"}
 _WIDTH = 110
 
@@ -45,7 +46,7 @@ def is_identifier(name: str) -> bool:
 def literal(value: Any) -> str:
     """A string, a number, a boolean, a vector of these, or a record as a dict."""
     if isinstance(value, str):
-        return f'"{value.encode(errors="replace").decode().translate(_ESCAPES)}"'
+        return written(Text(value.encode(errors="replace").decode()))  # JSON allows lone surrogates, and files do not
     if isinstance(value, np.ndarray | np.generic):
         value = value.tolist()
     if isinstance(value, dict):

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from flatppl.importers.documents import Json
 from flatppl.importers.hs3.distributions import Distributions
 from flatppl.importers.hs3.scope import number_in
+
+_GAUSSIANS = ("gaussian_dist", "normal_dist")
+_NEGLIGIBLE_SIGMAS = 10
 
 
 class Measured(NamedTuple):
@@ -46,9 +50,9 @@ class ConstraintTerms:
             with scope.opened(name.text, name):
                 for factor in distribution["factors"]:
                     self.add(factor)
-        elif kind in ("gaussian_dist", "normal_dist") and (
-            sides := self._sides(distribution["x"], distribution["mean"])
-        ):
+        elif (value := self._observed_near_an_edge(distribution)) is not None:
+            self.others[name.text] = self.observed_at(name, value, truncated=True)
+        elif kind in _GAUSSIANS and (sides := self._sides(distribution["x"], distribution["mean"])):
             centre, observed = sides
             sigma = scope.constant(distribution["sigma"])
             mean = scope.value(centre).text
@@ -79,6 +83,22 @@ class ConstraintTerms:
         if number_in(field) is None and field.text in scope.observables:
             return scope.variable(field.text).value
         return scope.constant(field)
+
+    def _observed_near_an_edge(self, distribution: Json) -> float | None:
+        """The value of a global observable whose range cuts the distribution off, which changes its normaliser."""
+        scope, x = self.distributions.scope, distribution.get("x", None)
+        if (
+            not isinstance(x.value, str)
+            or x.text not in scope.observables
+            or distribution["type"].text == "poisson_dist"
+        ):
+            return None
+        variable = scope.variable(x.text)
+        if variable.value is None:
+            return None
+        sigma = scope.constant(distribution["sigma"]) if distribution["type"].text in _GAUSSIANS else None
+        room = min(abs(end - variable.value) for end in variable.range)
+        return variable.value if room < _NEGLIGIBLE_SIGMAS * (sigma or math.inf) else None
 
     def _sides(self, x: Json, mean: Json) -> tuple[Json, float] | None:
         """The centre and the observed value of a Gaussian, which files write in either order."""

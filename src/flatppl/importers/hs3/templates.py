@@ -55,7 +55,7 @@ class Templates:
                             entry = modifier, sample.nominal, _errors(modifier, json).numbers(size)
                             staterrors.setdefault(names, []).append(entry)
                         elif kind == "shapesys":
-                            self._constrain_bins(modifier, names, modifier["data"]["vals"].numbers(size), "Gauss")
+                            self._constrain_bins(modifier, names, modifier["data"]["vals"].numbers(size), "Poisson")
                     case _:
                         raise modifier["type"].error(f"the modifier type `{kind}` is not supported")
             for (kind, function), entries in rows.items():
@@ -63,9 +63,10 @@ class Templates:
                 variations = Variations(parameters, np.array(low), np.array(high))
                 (sample.shifts if kind == "histosys" else sample.scalings)[function] = variations
             samples.append(sample)
+        default = distribution.get("statError", {}).get("constraint", "Poisson").text  # where older ROOT puts it
         for names, carriers in staterrors.items():
             modifiers, nominals, errors = zip(*carriers, strict=True)
-            self._constrain_bins(modifiers[0], names, relative_error(nominals, errors), "Poisson")
+            self._constrain_bins(modifiers[0], names, relative_error(nominals, errors), default)
         return samples
 
     def _declare(
