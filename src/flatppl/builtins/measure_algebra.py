@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 
@@ -239,7 +240,12 @@ def bayesupdate(L: Likelihood, prior: Value, /) -> Value:
 
 @builtin
 def totalmass(M: Measure, /) -> Node:
-    return M.total_mass()
+    mass = M.total_mass()
+    if mass.value is None or 1e-300 < mass.value < math.inf:
+        return mass
+    # Out of range, it is left as an exponential that is not folded, which `log` can undo.
+    log_mass = M.log_mass()
+    return Node(P.exp, (log_mass,), (), Kind.REAL) if math.isfinite(log_mass.value) else mass
 
 
 @builtin

@@ -17,6 +17,7 @@ from flatppl.measures.factors import (
     Trace,
     factors_of,
     mapped,
+    pruned,
     rewritten,
     trace_of,
     with_cells_apart,
@@ -26,7 +27,7 @@ from flatppl.measures.likelihood import Likelihood, Observation, Posterior
 from flatppl.measures.solving import solve
 from flatppl.measures.weights import Derived, normalized
 from flatppl.program import Node
-from flatppl.values.data import Fields, Record, Tuple, Value, nodes_of, stand_in, with_nodes
+from flatppl.values.data import Fields, Record, Value, nodes_of, stand_in, with_nodes
 from flatppl.values.functions import Function
 from flatppl.values.sets import Events, RecordSet, Set
 
@@ -72,17 +73,17 @@ class Disintegration:
 
     @cached_property
     def _factors(self) -> Randomness:
-        return with_cells_apart(factors_of(self.measure), lambda x: Tuple((self.selected(x), self.complement(x))))
+        return with_cells_apart(factors_of(self.measure), self.selected)
 
     def __post_init__(self) -> None:
         trace = self._trace = trace_of(self._factors)
-        reads, rest = _reads(trace), self.complement(trace.result)
+        reads, rest = _reads(trace), pruned(self.complement(trace.result))
         if isinstance(rest, Fields) and not all(map(nodes_of, rest.fields.values())):
             raise Refusal("a kernel cannot take the events of a point process as an input")
         self._earlier = _behind(_sources(rest), trace, reads)
         later = {draw: factor for draw, factor in trace.factors.items() if draw not in self._earlier}
         own = {node for factor in later.values() for node in nodes_of(factor.value)}
-        needed = set(_sources(self.selected(trace.result))).union(*(reads[draw] for draw in later))
+        needed = set(_sources(pruned(self.selected(trace.result)))).union(*(reads[draw] for draw in later))
         solved = self._solution(stand_in(rest, "the complement"))
         determined = {node for node, value in solved.items() if not P.depends(value, trace.unknowns)}
         if shared := (needed & trace.unknowns.keys()) - own - determined:
@@ -98,7 +99,7 @@ class Disintegration:
 
     def _solution(self, given: Value) -> dict[Node, Node]:
         trace = self._trace
-        return solve(self.complement(trace.result), given, trace.unknowns, trace.atomic()).values
+        return solve(pruned(self.complement(trace.result)), given, trace.unknowns, trace.atomic()).values
 
     def _pattern(self, part: Part) -> Pattern:
         draws = {id(factor.value): draw for draw, factor in self._trace.factors.items()}

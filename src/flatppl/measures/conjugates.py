@@ -71,7 +71,11 @@ def _slot(term: Term, z: Node) -> tuple[Slot, list[Node]]:
 
 def _has_ends(latent: Latent, low: float, high: float) -> bool:
     box = latent.support
-    return isinstance(box, Box) and box.kind == Kind.REAL and (P.uniform_value(box.low), P.uniform_value(box.high)) == (low, high)
+    return (
+        isinstance(box, Box)
+        and box.kind == Kind.REAL
+        and (P.uniform_value(box.low), P.uniform_value(box.high)) == (low, high)
+    )
 
 
 def _rescaled(value: Node, proper: Node, log_kernel: Node) -> Node:
@@ -92,14 +96,16 @@ def gamma(latent: Latent, terms: Sequence[Term]) -> Node:
             inner = exponent_of(slots[slot[1]], z)
             a, k, rate = _POWER_LAWS[slot](*(at(node, z, 1.0) for node in slots))
         else:
-            inner, a, k, rate = 1, 0.0, 1, -at(polynomial(term.log_density, [z], 1)[1], z, 1.0)
+            inner, a, k, rate = 1, 0.0, 1, -at(polynomial(term.log_density, [z], 1).get(1, P.constant(0.0)), z, 1.0)
         shape = shape + cells.gather(index, P.constant(a) * inner)
         rates[inner * k] = rates.get(inner * k, 0.0) + cells.gather(index, rate)
     if rates.keys() == {1, -1} and P.uniform_value(shape) == 0.5:
         b, c = rates[1], rates[-1]
         root = P.where(c > 0, P.sqrt(b * c), 0.0)
         point = P.frozen((root + 1) / b)
-        return _rescaled(cells.total_at(point), b > 0, 0.5 * P.log(b / (math.pi * point)) + 2 * root - b * point - c / point)
+        return _rescaled(
+            cells.total_at(point), b > 0, 0.5 * P.log(b / (math.pi * point)) + 2 * root - b * point - c / point
+        )
     if len(rates) != 1 or 0 in rates:
         raise NoRule
     ((power, b),) = rates.items()
@@ -140,7 +146,11 @@ def beta(latent: Latent, terms: Sequence[Term]) -> Node:
 
 
 def _is_vector_on(latent: Latent, constraint: str) -> bool:
-    return isinstance(latent.support, Constrained) and latent.support.constraint == constraint and latent.variable.ndim == 1
+    return (
+        isinstance(latent.support, Constrained)
+        and latent.support.constraint == constraint
+        and latent.variable.ndim == 1
+    )
 
 
 def _total_at(terms: Sequence[Term], z: Node, value: Node) -> Node:
@@ -176,7 +186,10 @@ def counts(latent: Latent, terms: Sequence[Term]) -> Node:
     cells, slope, constant = Cellwise(z, others), P.constant(0.0), P.constant(0.0)
     for index, log_weight in enumerate(others):
         parts = polynomial(log_weight, [z], 1)
-        slope, constant = slope + cells.gather(index, at(parts[1], z, 1)), constant + cells.gather(index, parts.get(0, 0.0))
+        slope, constant = (
+            slope + cells.gather(index, at(parts.get(1, P.constant(0.0)), z, 1)),
+            constant + cells.gather(index, parts.get(0, 0.0)),
+        )
     valid = ~P.isnan(at(prior.log_density, z, 0))
     return P.valid_if(valid, constant + _COUNT_CUMULANTS[family_name(prior)](slope, *prior.parameters))
 
@@ -184,7 +197,12 @@ def counts(latent: Latent, terms: Sequence[Term]) -> Node:
 def _only_entries(latent: Latent, terms: Sequence[Term], constraint: str) -> Term:
     """The one term, which must score each entry of a constrained vector with a scalar family."""
     term, z = terms[0], latent.variable
-    if not _is_vector_on(latent, constraint) or len(terms) > 1 or term.point is not z or term.log_density.shape != z.shape:
+    if (
+        not _is_vector_on(latent, constraint)
+        or len(terms) > 1
+        or term.point is not z
+        or term.log_density.shape != z.shape
+    ):
         raise NoRule
     if not family_name(term) or P.dependents(term.parameters, [z]):
         raise NoRule

@@ -25,12 +25,27 @@ def _merged(cells: np.ndarray, axes: Sequence[int]) -> np.ndarray:
     return np.asarray(merged)
 
 
+def _lanes_of(node: Node) -> int:
+    """The number of lanes, if `node` is a batch of gathers, each from its own array; else 0."""
+    source, index = node.args
+    if node.op != P.Take(0) or index.op is not P.add or index.args[1].value is None or not index.shape:
+        return 0
+    lanes, starts = index.shape[0], index.args[1].value
+    laid_out = starts.shape[:1] == (lanes,) and np.array_equal(
+        starts.ravel() * lanes, np.arange(lanes) * source.shape[0]
+    )
+    return lanes if laid_out and isinstance(source.op, P.Reshape) and source.args[0].shape[0] == lanes else 0
+
+
 def _cells_read(node: Node, args: list[np.ndarray], varies: list[bool]) -> np.ndarray:
     op, first = node.op, args[0]
     if isinstance(op, P.Take) and not varies[0]:
         args = [args[1].reshape(args[1].shape + (1,) * (first.ndim - op.axis - 1))]
     elif isinstance(op, P.Take) and node.args[1].value is not None:
         return np.asarray(first.take(node.args[1].value, op.axis))
+    elif isinstance(op, P.Take) and (lanes := _lanes_of(node)):
+        own = _merged(first.reshape(lanes, -1), [1]).reshape((lanes,) + (1,) * (node.ndim - 1))
+        args = [own, args[1].reshape(args[1].shape + (1,) * (first.ndim - 1))]
     elif op.moves and not isinstance(op, P.Take):
         return np.asarray(op.evaluate(np, *args))
     elif isinstance(op, P.Sum):
@@ -47,16 +62,28 @@ def _cells_read(node: Node, args: list[np.ndarray], varies: list[bool]) -> np.nd
     return np.asarray(_merged(np.stack([np.broadcast_to(arg, node.shape) for arg in args]), [0])[0])
 
 
-class Cellwise:
-    """Summands of which each element reads at most one element of `variable`. Raises `NoRule` otherwise."""
+def cells_read(summands: Sequence[Node], variable: Node, cells: np.ndarray) -> list[np.ndarray]:
+    """For each element of each summand, the one number in `cells` that it reads, or -1.
 
-    def __init__(self, variable: Node, summands: Sequence[Node]) -> None:
-        self.variable, self.summands = variable, summands
-        read = {variable: np.arange(variable.size).reshape(variable.shape)}
-        for node in P.dependents(summands, [variable])[1:] if variable.size > 1 else ():
-            args = [read[arg] if arg in read else np.broadcast_to(-1, arg.shape) for arg in node.args]
-            read[node] = _cells_read(node, args, [arg in read for arg in node.args])
-        self._read = read
+    `cells` numbers the elements of `variable`, with -1 for those that do not count. Raises `NoRule` if one reads two.
+    """
+    read = {variable: cells}
+
+    def of(node: Node) -> np.ndarray:
+        return read[node] if node in read else np.broadcast_to(-1, node.shape)
+
+    for node in P.dependents(summands, [variable])[1:]:
+        read[node] = _cells_read(node, list(map(of, node.args)), [arg in read for arg in node.args])
+    return list(map(of, summands))
+
+
+class Cellwise:
+    """Summands of which each element belongs to one element of `variable`: by default, the only one that it reads."""
+
+    def __init__(self, variable: Node, summands: Sequence[Node], owners: Sequence[np.ndarray] = ()) -> None:
+        self.variable, self.summands, self._owners = variable, summands, owners
+        if variable.size != 1 and not owners:
+            self._owners = cells_read(summands, variable, np.arange(variable.size).reshape(variable.shape))
 
     def gather(self, index: int, values: P.Operand) -> Node:
         """For each cell, the sum of `values`, which have the shape of that summand. The first gets what is no cell's."""
@@ -64,7 +91,7 @@ class Cellwise:
         spread = P.broadcast(P.cast(values, Kind.REAL), summand.shape)
         if self.variable.size == 1:
             return P.reshape(P.total(spread), self.variable.shape)
-        cells = np.maximum(self._read.get(summand, np.zeros(summand.shape, int)), 0)
+        cells = np.maximum(self._owners[index], 0)
         return P.reshape(P.scatter_add(spread, cells, self.variable.size), self.variable.shape)
 
     def totals(self) -> list[Node]:

@@ -14,7 +14,7 @@ from flatppl.measures.base import Draw, Measure, OnDraw, has_atoms_among_reals, 
 from flatppl.measures.products import Product
 from flatppl.measures.solving import array_sets
 from flatppl.program import Node
-from flatppl.values.data import Fields, Record, Value, expect, is_data, nodes_of, same_fields
+from flatppl.values.data import Fields, Record, Value, expect, is_data, nodes_of, same_fields, with_nodes
 from flatppl.values.sets import ArraySet, Events, RecordSet, Set
 
 #: How far an expression is nothing but draws in records. None stands for anything computed.
@@ -55,11 +55,26 @@ class Drawn:
 
 
 def factors_of(measure: Measure) -> Drawn:
-    return Drawn(lambda on_draw: measure.unfold(Draw((), origin_of(measure)._replace(name="")), on_draw))
+    return Drawn(lambda on_draw: measure.unfold(Draw((), origin_of(measure)._replace(name="variate")), on_draw))
+
+
+def _picked(node: Node) -> Node:
+    if node.op != P.Take(0) or node.args[0].op != P.Concatenate(0) or (index := node.args[1].value) is None:
+        return node
+    parts = node.args[0].args
+    part_of = np.repeat(np.arange(len(parts)), [part.shape[0] for part in parts])
+    used = np.unique(part_of[index])
+    return P.take(P.concatenate([parts[at] for at in used]), (np.cumsum(np.isin(part_of, used)) - 1)[index])
+
+
+def pruned(value: Value) -> Value:
+    """`value`, in which a selection from a concatenation no longer reads the parts that it leaves out."""
+    nodes = P.rewrite(nodes_of(value), _picked)
+    return value if nodes == nodes_of(value) else with_nodes(value, nodes)
 
 
 def mapped(expression: Randomness, function: Callable[[Value], Value]) -> Drawn:
-    return Drawn(lambda on_draw: function(expression.run(on_draw)))
+    return Drawn(lambda on_draw: pruned(function(expression.run(on_draw))))
 
 
 def rewritten(expression: Randomness, rule: Callable[[Draw, Measure, OnDraw], Value]) -> Drawn:
@@ -146,4 +161,4 @@ def with_cells_apart(expression: Randomness, read: Callable[[Value], Value] = la
             return measure.unfold_cells(sorted(picked[draw]), draw, on_draw)
         return on_draw(draw, measure)
 
-    return rewritten(expression, rule)
+    return Drawn(mapped(rewritten(expression, rule), lambda result: result).run, expression.pattern)

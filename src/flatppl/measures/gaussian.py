@@ -37,7 +37,10 @@ def by_cells(latent: Latent, terms: Sequence[Term]) -> Node:
         raise NoRule
     cells = Cellwise(z, [term.log_density for term in terms])
     slope, curvature = (
-        reduce(P.add, [cells.gather(index, at(own.get(degree, P.constant(0.0)), z, 1.0)) for index, own in enumerate(parts)])
+        reduce(
+            P.add,
+            [cells.gather(index, at(own.get(degree, P.constant(0.0)), z, 1.0)) for index, own in enumerate(parts)],
+        )
         for degree in (1, 2)
     )
     return cells.total_at(slope / (-2 * curvature)) + (P.LOG_ROOT_2PI - 0.5 * P.log(-2 * curvature))
@@ -74,7 +77,9 @@ def jointly(latents: Sequence[Latent], terms: Sequence[Term]) -> Node:
     constant, linear = map(P.concatenate, zip(*(_whitened(term, variables) for term in normal), strict=True))
     if size * constant.size > _LARGEST_JACOBIAN:
         raise NoRule
-    affine = [polynomial(term.log_density, variables, 1)[1] for term in terms if term not in normal]
+    affine = [
+        polynomial(term.log_density, variables, 1).get(1, P.constant(0.0)) for term in terms if term not in normal
+    ]
     whole, shapes = P.variable("latents", (size,)), [variable.shape for variable in variables]
     outputs = [linear, reduce(P.add, map(P.total, affine), P.constant(0.0))]
     outputs = P.substitute(outputs, dict(zip(variables, P.unpack(whole, shapes), strict=True)))

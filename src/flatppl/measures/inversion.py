@@ -7,8 +7,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
+
 from flatppl import program as P
 from flatppl.errors import Refusal
+from flatppl.measures.dependence import NoRule, at, polynomial
 from flatppl.program import INF, Kind, Node
 
 
@@ -64,13 +67,15 @@ class Preimage:
     is_similarity: bool = True
 
 
-def _require_domain(argument: Node, bijection: Bijection, name: str) -> None:
+def _require_domain(argument: Node, bijection: Bijection, name: str, has_atoms: bool) -> None:
     low, high = P.value_range(argument, declared=True)
     if low < bijection.domain[0] or high > bijection.domain[1]:
         raise Refusal(
             f"`{name}` is one-to-one only on {list(bijection.domain)}, and its argument may lie outside; "
             "truncate the measure first"
         )
+    if has_atoms and not bijection.closed and {low, high} & set(bijection.domain) - {-INF, INF}:
+        raise Refusal(f"`{name}` may send an atom to infinity; truncate the measure first")
 
 
 def _as_power(node: Node, inside: set[Node]) -> tuple[Node, float] | None:
@@ -82,6 +87,18 @@ def _as_power(node: Node, inside: set[Node]) -> tuple[Node, float] | None:
     return None
 
 
+def _collected(node: Node, variable: Node) -> Node:
+    """An affine expression that names the variable several times, as one that names it once."""
+    steps = [inner for inner in P.dependents([node], [variable]) if inner is not variable]
+    if not all(isinstance(inner.op, P.Elementwise) and inner.shape == variable.shape for inner in steps):
+        raise _not_invertible()
+    try:
+        parts = polynomial(node, [variable], 1)
+    except NoRule:
+        raise _not_invertible() from None
+    return at(parts[1], variable, 1) * variable + parts.get(0, 0.0)
+
+
 def invert(expression: Node, variable: Node, y: Node) -> Preimage:
     """The value of `variable` at which `expression` equals `y`. Other variables count as given."""
     inside = set(P.dependents([expression], [variable]))
@@ -91,14 +108,20 @@ def invert(expression: Node, variable: Node, y: Node) -> Preimage:
         y, op = result.value, node.op
         varying = [index for index, arg in enumerate(node.args) if arg in inside]
         power = _as_power(node, inside)
-        if power is None and (len(varying) != 1 or node.args[varying[0]].size != node.size):
+        if power is None and len(varying) > 1:
+            node = _collected(node, variable)
+            inside.update(P.dependents([node], [variable]))
+            continue
+        if power is None and (not varying or node.args[varying[0]].size != node.size):
             raise _not_invertible()
         argument = node.args[varying[0]] if power is None else power[0]
         other = node.args[-1 - varying[0]]
         slope = P.constant(0.0)
         if power or op in _SCALAR_MAPS:
             bijection = _power(power[1]) if power else _SCALAR_MAPS[op]
-            _require_domain(argument, bijection, getattr(op, "name", "") if not power else "pow")
+            _require_domain(
+                argument, bijection, getattr(op, "name", "") if not power else "pow", variable.kind < Kind.REAL
+            )
             low, high = bijection.image
             result.conditions += [(y >= low if bijection.closed else y > low)] if low > -INF else []
             result.conditions += [y < high] if high < INF else []
@@ -112,7 +135,7 @@ def invert(expression: Node, variable: Node, y: Node) -> Preimage:
         elif op is P.div and varying == [0]:
             x, slope = y * other, -P.log(P.absolute(other))
         elif op is P.div:
-            _require_domain(argument, _power(-1), "/")
+            _require_domain(argument, _power(-1), "/", variable.kind < Kind.REAL)
             x, slope = other / y, 2 * P.log(P.absolute(y)) - P.log(P.absolute(other))
             result.conditions.append(x > 0)
         elif isinstance(op, P.Reshape | P.Transpose):
@@ -121,6 +144,8 @@ def invert(expression: Node, variable: Node, y: Node) -> Preimage:
             x, slope = P.solve(other, y), P.log_abs_det(other) / other.shape[0]
         else:
             raise _not_invertible()
+        if op in (P.mul, P.div) and other.value is not None and not np.all(other.value):
+            raise _not_invertible()  # a factor of zero
         if P.uniform_value(slope) != 0:
             result.log_volumes.append(P.broadcast(slope, node.shape))
             result.is_similarity &= op in (P.mul, P.div) and not power and slope.size == 1

@@ -174,14 +174,15 @@ def _marginal(
     depth: int,
 ) -> list[Term]:
     expression = _with_hidden_unfolded(expression, given)
-    trace = trace_of(expression, given)
+    trace, keeps = trace_of(expression, given), LOWERING.get().keep_latents
     for draw, (measure, _, value) in trace.factors.items():
         hidden = [node for node in nodes_of(value) if node in trace.unknowns or node in unsolved]
-        if any(node.kind == Kind.REAL for node in hidden) and (count := len(measure.summands())) > 1:
-            if depth < _MOST_MIXTURES_APART and (has_atoms_among_reals(measure) or not LOWERING.get().keep_latents):
-                with without_latents():
-                    parts = [_density(_with_summand(expression, draw, index), x, depth + 1) for index in range(count)]
-                return [Term(P.log_mixture([summed(terms) for terms in parts]))]
+        if depth >= _MOST_MIXTURES_APART or not any(node.kind == Kind.REAL for node in hidden):
+            continue
+        if (count := len(measure.summands())) > 1 and (has_atoms_among_reals(measure) or not keeps):
+            with without_latents():
+                parts = [_density(_with_summand(expression, draw, index), x, depth + 1) for index in range(count)]
+            return [Term(P.log_mixture([summed(terms) for terms in parts]))]
     return _scored(trace, unsolved, solution)
 
 
@@ -203,7 +204,7 @@ def _scored(trace: Trace, unsolved: Mapping[Node, ArraySet], solution: Solution)
     read = set(P.ancestors([solution.possible, *(term.log_density for term in solution.corrections)]))
     groups: list[list[Term]] = []
     for draw, factor in reversed(trace.factors.items()):
-        if draw in unread and _is_finite(factor.support) and read.isdisjoint(nodes_of(factor.value)):
+        if draw in unread and read.isdisjoint(nodes_of(factor.value)):
             own = [] if factor.measure.mass == Mass.NORMALIZED else [Term(factor.measure.log_mass())]
         else:
             own = _factor_terms(factor, hidden)
@@ -216,9 +217,10 @@ def _scored(trace: Trace, unsolved: Mapping[Node, ArraySet], solution: Solution)
     return replace(solution, corrections=[]).finish(integrate_out([*terms, *solution.corrections]))
 
 
-def _is_finite(support: Set) -> bool:
-    """Whether its members have a fixed size."""
-    return all(map(_is_finite, support.fields.values())) if isinstance(support, RecordSet) else bool(support.parts())
+def _has_fixed_size(support: Set) -> bool:
+    if isinstance(support, RecordSet):
+        return all(map(_has_fixed_size, support.fields.values()))
+    return isinstance(support, ArraySet)
 
 
 def _factor_terms(factor: Factor, hidden: Mapping[Node, ArraySet]) -> list[Term]:
@@ -226,7 +228,7 @@ def _factor_terms(factor: Factor, hidden: Mapping[Node, ArraySet]) -> list[Term]
     own = measure.terms(value) or [Term(P.constant(0.0))]
     if not hidden:
         return own
-    pairs = zip(nodes_of(value), array_sets(support), strict=True) if _is_finite(support) else ()
+    pairs = zip(nodes_of(value), array_sets(support), strict=True) if _has_fixed_size(support) else ()
     latents = [Latent(getattr(node.op, "name", ""), node, part) for node, part in pairs if node in hidden]
     reals = [node for node in hidden if node.kind >= Kind.REAL]
     if P.dependents([term.log_density for term in own], reals) and has_atoms_among_reals(measure):

@@ -13,7 +13,7 @@ from flatppl.measures.base import Draw, Mass, Measure, OnDraw, Term, has_atoms_a
 from flatppl.measures.factors import factors_of, mapped
 from flatppl.measures.fundamental import indicator
 from flatppl.measures.law import Network
-from flatppl.measures.solving import Solution, array_sets, image_of, solve
+from flatppl.measures.solving import Solution, array_sets, image_of, matches, nearest_integer, solve
 from flatppl.measures.weights import Weighted
 from flatppl.program import Kind, Node
 from flatppl.values.data import Fields, Value, expect, nodes_of, numbers, relabelled, same_fields, vector_of, with_nodes
@@ -73,13 +73,18 @@ class Pushforward(Measure):
         callback = self.function
         if isinstance(callback, Callback) and isinstance(annotated := callback.function, Annotated):
             assert annotated.inverse is not None and annotated.log_volume is not None
-            x = replace(callback, function=annotated.inverse)(type_of(image).conform(y, "the point"))
+            y = type_of(image).conform(y, "the point")
+            x = replace(callback, function=annotated.inverse)(y)
             volume = annotated.log_volume
             volume = replace(callback, function=volume)(x) if isinstance(volume, Function) else volume
-            corrections = (
-                [] if set(self.reference()) == {"counting"} else [Term(-numbers(volume, "`logvolume`", 0, Kind.REAL))]
-            )
             possible = reduce(P.logical_and, [~P.any_of(P.isnan(node)) for node in nodes_of(x)])
+            corrections = [Term(-numbers(volume, "`logvolume`", 0, Kind.REAL))]
+            if set(self.reference()) == {"counting"}:
+                corrections = []
+                if all(variable.kind < Kind.REAL for variable in unknowns):
+                    x = with_nodes(x, map(nearest_integer, nodes_of(x)))
+                    pairs = zip(nodes_of(callback(x)), nodes_of(y), strict=True)
+                    possible = reduce(P.logical_and, [P.all_of(matches(*pair)) for pair in pairs])
             return x, Solution({}, corrections, possible)
         if "mixed" in self.base.reference() or len(set(self.base.reference())) > len(unknowns):
             raise Refusal("this map acts on discrete and continuous entries together")
@@ -104,7 +109,7 @@ class Pushforward(Measure):
             return super().log_mass_within(region)
         if source.shape or target.shape or source.kind > Kind.REAL or region.kind < Kind.REAL:
             return super().log_mass_within(region)
-        if source.kind < Kind.REAL or has_atoms_among_reals(self.base):
+        if has_atoms_among_reals(self.base):
             # Rounding in the inverse could put an atom on the wrong side of an end, so each one is mapped forward.
             return Weighted(self.base, lambda x: [indicator(region.contains(self.function(x)))]).log_mass()
         x, image, _ = self._traced
@@ -119,7 +124,14 @@ class Pushforward(Measure):
             return P.where(beyond_low, source.low, P.where(beyond_high, source.high, inner))
 
         a, b = back(region.low), back(region.high)
-        mass = log_mass_in(self.base, replace(source, low=P.where(rising, a, b), high=P.where(rising, b, a)))
+        low, high = P.where(rising, a, b), P.where(rising, b, a)
+        if source.kind < Kind.REAL:  # the ends are the nearest atoms, which may lie just outside
+
+            def outside(atom: Node) -> Node:
+                return ~region.inside(P.substitute([forward], {variable: atom})[0])
+
+            low, high = low + outside(low), high - outside(high)
+        mass = log_mass_in(self.base, replace(source, low=low, high=high))
         return P.where(P.isnan(at_low) | P.isnan(at_high), math.nan, mass)
 
 

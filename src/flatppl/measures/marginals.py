@@ -46,7 +46,7 @@ class _Elimination:
         self.latents = {latent.variable: latent for term in terms for latent in term.latents}
         self.terms = [replace(term, latents=()) for term in terms]
         self.priors = {x.variable: bare for term, bare in zip(terms, self.terms, strict=True) for x in term.latents}
-        self._reads = {term: self.latents.keys() & P.variables([term.log_density]) for term in self.terms}
+        self._reads = {term: self.latents.keys() & P.variables(term.nodes) for term in self.terms}
 
     def reading(self, latents: Sequence[Latent]) -> list[Term]:
         variables = {latent.variable for latent in latents}
@@ -79,7 +79,9 @@ class _Elimination:
         """The terms, with each remaining latent on its prior, or on the term that absorbed that."""
         homes: dict[Term, list[Latent]] = {term: [] for term in self.terms}
         for z, latent in self.latents.items():
-            homes[self.priors[z] if self.priors[z] in homes else (self.reading([latent]) or self.terms)[0]].append(latent)
+            homes[self.priors[z] if self.priors[z] in homes else (self.reading([latent]) or self.terms)[0]].append(
+                latent
+            )
         return [replace(term, latents=tuple(latents)) for term, latents in homes.items()]
 
 
@@ -113,7 +115,10 @@ def _closed_forms(state: _Elimination) -> Iterator[Step]:
             continue
         if not keeps and _is_gaussian(state, latent):
             group = state.group(latent, partial(_is_gaussian, state))
-            steps: list[Step] = [([latent], partial(gaussian.by_cells, latent)), (group, partial(gaussian.jointly, group))]
+            steps: list[Step] = [
+                ([latent], partial(gaussian.by_cells, latent)),
+                (group, partial(gaussian.jointly, group)),
+            ]
             has_matrix = any(conjugates.family_name(term) == "MvNormal" for term in state.reading(group))
             in_turn = len(group) <= _MOST_IN_TURN and sum(other.variable.size > 1 for other in group) < 2
             yield from steps if in_turn and not has_matrix else steps[::-1]
@@ -136,13 +141,16 @@ def _numerically(settings: Integration, latents: Sequence[Latent], terms: Sequen
     if len(latents) == 1:
         with suppress(NoRule):
             integrand, (box,) = settled(Cellwise(z, summands).totals()), boxes
-            return adaptive.log_integral(integrand, z, box.low, box.high, settings.rtol, settings.atol, settings.max_intervals)
+            return adaptive.log_integral(
+                integrand, z, box.low, box.high, settings.rtol, settings.atol, settings.max_intervals
+            )
     if sum(latent.variable.size for latent in latents) != 2 or not all(map(is_bounded, boxes)):
         raise NoRule
     axes = [P.variable("a coordinate") for _ in range(2)]
     parts = P.unpack(P.stack(axes), [latent.variable.shape for latent in latents])
     lows, highs = (
-        P.concatenate([P.flatten(P.broadcast(getattr(box, end), box.shape)) for box in boxes]) for end in ("low", "high")
+        P.concatenate([P.flatten(P.broadcast(getattr(box, end), box.shape)) for box in boxes])
+        for end in ("low", "high")
     )
     result, *ends = P.substitute(
         [settled([P.total(summand) for summand in summands]), *(P.take(x, i) for i in range(2) for x in (lows, highs))],
@@ -151,7 +159,9 @@ def _numerically(settings: Integration, latents: Sequence[Latent], terms: Sequen
     slots = min(settings.max_intervals, _MOST_PANELS_IN_2D)
     if P.dependents(ends[:2], axes):  # the bounds of the outer integral cannot read the inner variable
         axes, ends = axes[::-1], ends[2:] + ends[:2]
-    inner = adaptive.log_integral(result, axes[1], *ends[2:], settings.rtol, 0.0 if settings.rtol else settings.atol, slots)
+    inner = adaptive.log_integral(
+        result, axes[1], *ends[2:], settings.rtol, 0.0 if settings.rtol else settings.atol, slots
+    )
     return adaptive.log_integral(inner, axes[0], *ends[:2], settings.rtol, settings.atol, slots)
 
 

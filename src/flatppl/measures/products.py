@@ -11,7 +11,17 @@ import numpy as np
 
 from flatppl import program as P
 from flatppl.errors import CompilationError, Refusal
-from flatppl.measures.base import Draw, Mass, Measure, OnDraw, Term, lift_set, lift_terms, log_mass_in
+from flatppl.measures.base import (
+    Draw,
+    Mass,
+    Measure,
+    OnDraw,
+    Term,
+    has_atoms_among_reals,
+    lift_set,
+    lift_terms,
+    log_mass_in,
+)
 from flatppl.program import Kind, Node, Shape
 from flatppl.values.cells import Cells
 from flatppl.values.data import (
@@ -172,11 +182,18 @@ class Product(Measure):
         return P.total(self.cells.lift_nodes([self.each.log_mass()])[0])
 
     def log_mass_within(self, region: Set) -> Node:
-        if isinstance(region, Constrained) and region.constraint == "ordered" and region.shape == self.cells.shape:
-            each = self.each.support()
-            if isinstance(each, Box) and self.each.reference() == ("lebesgue",):
-                if not P.depends(self.each.log_density(each.template("")), self.cells.variables):
-                    return self.log_mass() - math.lgamma(region.shape[0] + 1)  # all orders are equally likely
+        each = self.each.support()
+        if isinstance(each, Box) and not each.shape and not has_atoms_among_reals(self.each):
+            is_ordered = isinstance(region, Constrained) and (region.constraint, region.shape) == (
+                "ordered",
+                self.cells.shape,
+            )
+            if is_ordered and each.kind == Kind.REAL and self._is_identical():
+                return self.log_mass() - math.lgamma(self.cells.shape[0] + 1)  # all orders are equally likely
+            if isinstance(region, Box):  # closed in every cell, so that one cell stands for all
+                region = replace(
+                    region, low=region.low if each.kind == Kind.REAL else region.whole_ends()[0], open_low=False
+                )
         if (corners := _corners(region)) is None:
             return super().log_mass_within(region)
         cells, own = self.cells, []
@@ -185,6 +202,9 @@ class Product(Measure):
             pairs = zip(nodes_of(corner), nodes_of(cell), strict=True)
             own.append(with_nodes(cell, [_shared(array, one) for array, one in pairs]))
         return P.total(cells.lift_nodes([log_mass_in(self.each, _box_from(*own))])[0])
+
+    def _is_identical(self) -> bool:
+        return not P.depends(self.each.log_density(self.each.support().template("")), self.cells.variables)
 
     def unfold_cells(self, apart: Sequence[int], draw: Draw, on_draw: OnDraw) -> Value:
         """A variate in which each of the cells `apart` is one draw, and the others together are one more."""

@@ -98,7 +98,7 @@ def solve(
             continue
         variable = ([source for source in candidates if source in continuous] or candidates)[-1]
         if variable not in continuous and len(candidates) > 1:
-            conditions.append(_matches(node, y))  # the draws stay hidden, and are summed over
+            conditions.append(matches(node, y))  # the draws stay hidden, and are summed over
             continue
         if variable not in continuous and node.kind >= Kind.REAL and P.depends(node, continuous):
             raise Refusal("this law is singular: a discrete draw only shifts a part that another part determines")
@@ -107,8 +107,8 @@ def solve(
         values[variable] = preimage.value
         support = unknowns[variable]
         if variable.kind < Kind.REAL:
-            values[variable] = P.cast(P.rint(P.where(P.isfinite(preimage.value), preimage.value, 0.0)), Kind.INT)
-            conditions.append(_matches(node, y))
+            values[variable] = nearest_integer(preimage.value)
+            conditions.append(matches(node, y))
         elif variable in atomic:
             pass  # masses are carried over unchanged
         elif isinstance(support, Constrained) and support.constraint != "ordered" and preimage.log_volumes:
@@ -126,7 +126,11 @@ def solve(
     return Solution(values, [Term(-volume) for volume in P.substitute(volumes, _typed(values))], possible)
 
 
-def _matches(atom: Node, y: Node) -> Node:
+def nearest_integer(x: Node) -> Node:
+    return P.cast(P.rint(P.where(P.isfinite(x), x, 0.0)), Kind.INT)
+
+
+def matches(atom: Node, y: Node) -> Node:
     """Equality, but for the last digits, in which the two executors may differ."""
     return P.isfinite(y) & (P.absolute(atom - y) <= 1e-14 * P.absolute(y))
 

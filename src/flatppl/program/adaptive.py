@@ -214,6 +214,8 @@ def log_integral(log_integrand: Node, x: Node, low: Node, high: Node, rtol: floa
     # A bound that is NaN leaves its segment occupied, so that the NaN reaches the result.
     occupied = P.cast(~(P.section(edges, 1, count + 1, -1) <= P.section(edges, 0, count, -1)), Kind.REAL)
     search = NodeSearch(body, rtol, atol, slots)
-    nodes = P.make(search, [P.frozen(arg) for arg in (occupied, *captured)], (*x.shape, 3, slots * _NODES.size), Kind.REAL)
+    nodes = P.make(
+        search, [P.frozen(arg) for arg in (occupied, *captured)], (*x.shape, 3, slots * _NODES.size), Kind.REAL
+    )
     segment, place, weight = (P.take(P.frozen(nodes), row, -2) for row in range(3))
     return P.where(P.equal(P.total(weight, -1), 0), -math.inf, P.logsumexp(at(edges, segment, place)[0], -1, weight))

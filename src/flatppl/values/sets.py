@@ -142,9 +142,14 @@ class Box(ArraySet):
 
         def widest(end: Node, side: int) -> Node:
             stays = end.value is not None or (variables is not None and not P.depends(end, variables))
-            return end if stays else P.constant(P.value_range(end, True)[side])
+            return end if stays else P.constant(P.value_range(P.rewrite([end], _as_choice)[0], True)[side])
 
         return replace(self, low=widest(self.low, 0), high=widest(self.high, 1))
+
+
+def _as_choice(node: Node) -> Node:
+    """A boolean that counts as 0 or 1, in a form whose range can be told."""
+    return P.where(node.args[0], 1, 0) if node.op is P.CASTS[Kind.INT] and node.args[0].kind == Kind.BOOL else node
 
 
 def interval(low: P.Operand, high: P.Operand, kind: Kind = Kind.REAL, open_low: bool = False) -> Box:
