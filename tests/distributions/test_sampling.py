@@ -179,6 +179,14 @@ def test_records_and_tables():
     assert_follows(x["b"], stats.norm(3).cdf)
 
 
+def test_a_truncated_record_of_independent_parts():
+    x = draws(
+        "normalize(truncate(joint(a = Normal(0, 1), b = Exponential(1)), cartprod(b = interval(2, inf), a = posreals)))"
+    )
+    assert_follows(x["a"], stats.halfnorm.cdf)
+    assert_follows(x["b"], stats.expon(2).cdf)
+
+
 def test_a_poisson_process_and_what_is_computed_from_it():
     module = flatppl.flatppl(f"events ~ PoissonProcess({TWO})\ntotal = sum(events)")
     events = module.sample("events", 3000, seed=1)

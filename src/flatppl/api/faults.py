@@ -40,7 +40,7 @@ def _faults_in(node: Node) -> Iterator[str]:
             yield from _faults_in(inner)
 
 
-def _always_used(outputs: Sequence[Node]) -> set[Node]:
+def always_used(outputs: Sequence[Node]) -> set[Node]:
     """The nodes that count whichever branch each `where` takes."""
     used, pending = set(outputs), list(outputs)
     while pending:
@@ -61,7 +61,7 @@ def with_faults(outputs: Sequence[Node], inputs: Sequence[Node]) -> tuple[list[N
     sites = [(node, fault) for node in P.dependents(outputs, inputs) for fault in dict.fromkeys(_faults_in(node))]
     if not sites:
         return list(outputs), {}
-    shows, always = _any([_lacks_value(node) for node in outputs]), _always_used(outputs)
+    shows, always = _any([_lacks_value(node) for node in outputs]), always_used(outputs)
     reports: dict[str, Node] = {}
     spoiled = []
     for node, fault in sites:

@@ -59,7 +59,7 @@ class Sampler:
 
     def __call__(self, start: int, stop: int) -> list[Any]:
         """The draws numbered from `start` up to `stop`, along a first axis."""
-        results = [np.empty((stop - start, *node.shape), node.kind.dtype) for node in self._nodes]
+        results: list[Any] = [np.empty((stop - start, *node.shape), node.kind.dtype) for node in self._nodes]
         for first in range(start, stop, self._block):
             last = min(stop, first + self._block)
             with np.errstate(all="ignore"):

@@ -10,6 +10,7 @@ from flatppl.measures.continuous import Beta, Gamma, Information, Tails, from_lo
 from flatppl.measures.family import COUNT, NONNEGATIVE, POSITIVE, PROBABILITY, SIMPLEX, Domain, Family, distribution
 from flatppl.program import Kind, Node
 from flatppl.program.random import Key
+from flatppl.values.requirements import require
 from flatppl.values.sets import BOOLEANS, NONNEGINTEGERS, Box, interval
 
 
@@ -54,7 +55,7 @@ class Categorical0(Family):
 
     @staticmethod
     def sample(key: Key, p: Node) -> Node:
-        return variates.categorical(key, p)
+        return require(SIMPLEX.test(p), variates.categorical(key, p), "bad categorical probabilities in a draw")
 
     @staticmethod
     def mean(p: Node) -> Node:
@@ -75,7 +76,7 @@ class Categorical(Family):
 
     @staticmethod
     def sample(key: Key, p: Node) -> Node:
-        return variates.categorical(key, p) + 1
+        return Categorical0.sample(key, p) + 1
 
     @staticmethod
     def mean(p: Node) -> Node:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import nullcontext
 from functools import reduce, singledispatch
 
 from flatppl import program as P
@@ -80,7 +81,7 @@ def _(measure: Relabelled) -> Value:
 @expected_value.register
 def _(measure: Law) -> Value:
     def on_draw(draw: Draw, own: Measure) -> Value:
-        with draw.origin.span:
+        with draw.origin.span or nullcontext():
             return expected_value(own)
 
     return measure.expression.run(on_draw)

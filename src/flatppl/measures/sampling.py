@@ -36,6 +36,7 @@ from flatppl.values.data import (
     expect,
     nodes_of,
     relabelled,
+    same_fields,
     stacked,
     stand_in,
     tensor,
@@ -49,7 +50,7 @@ from flatppl.values.sets import ArraySet, Box, Constrained, Joined, RecordSet, S
 class Sampling:
     """What may be drawn beyond the rules of `rand`."""
 
-    #: A scalar measure that is weighted by a function, by inversion on a grid; and independent cells in a box.
+    #: A scalar measure that is weighted by a function, by inversion on a grid; and independent parts in a box.
     densities: bool = False
     #: `ContinuedPoisson`, as `Poisson`.
     continued: bool = False
@@ -279,6 +280,15 @@ def _(measure: Joint, key: Key, rules: Sampling) -> Value:
     return joined(
         [_draw(part, key.branch(index), rules) for index, part in enumerate(measure.components)], measure.names
     )
+
+
+@_draw_within.register
+def _(measure: Joint, region: Set, key: Key, rules: Sampling) -> Value:
+    if not rules.densities or not isinstance(region, RecordSet) or measure.names is None:
+        raise Refusal(_NOT_SCALAR)
+    same_fields(region.fields, measure.names, "the region")
+    parts = tuple(map(Truncated, measure.components, (region.fields[name] for name in measure.names)))
+    return _draw(Joint(parts, measure.names), key, rules)
 
 
 @_draw.register
