@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from flatppl.importers.documents import Json
 from flatppl.importers.writer import Writer, literal
 
 DEFAULT_SHIFT, DEFAULT_SCALING = "interp_poly6_lin", "interp_poly6_exp"
@@ -236,4 +237,10 @@ class Model:
 def relative_error(nominals: Sequence[np.ndarray], errors: Sequence[np.ndarray]) -> np.ndarray:
     """Of the sum of samples in each bin; 0 where that sum is not positive."""
     total = np.sum(nominals, 0)
-    return np.sqrt(np.sum(np.square(np.divide(errors, np.where(total > 0, total, np.inf))), 0))
+    return np.hypot.reduce(np.abs(errors), 0) / np.where(total > 0, total, np.inf)
+
+
+def require_usable(relative_errors: np.ndarray, modifier: Json) -> None:
+    """Refuses an error whose inverse square, the count of a Poisson constraint, is no float64."""
+    if not ((relative_errors > 1e-150) & (relative_errors < 1e150)).all():
+        raise modifier.error("a relative uncertainty must be 0, or between 1e-150 and 1e150")

@@ -9,7 +9,14 @@ import numpy as np
 
 from flatppl.errors import quoted, suggestion
 from flatppl.importers.documents import Json, as_array
-from flatppl.importers.histfactory import DEFAULT_SCALING, DEFAULT_SHIFT, Sample, Variations, relative_error
+from flatppl.importers.histfactory import (
+    DEFAULT_SCALING,
+    DEFAULT_SHIFT,
+    Sample,
+    Variations,
+    relative_error,
+    require_usable,
+)
 
 #: In the order of pyhf's parameters: the start, the bounds and the family of the constraint.
 KINDS = {
@@ -101,7 +108,7 @@ def _read_sample(json: Json) -> _SampleEntry:
         scalings = sample.scalings[DEFAULT_SCALING] = _variations(modifiers, places["normsys"], ("lo", "hi"), ())
         for key, values in (("lo", scalings.low), ("hi", scalings.high)):
             if values.min() <= 0:
-                index = places["normsys"][scalings.parameters[values.argmin()]]
+                index = places["normsys"][scalings.parameters[int(values.argmin())]]
                 raise modifiers[index]["data"][key].expected("a positive factor")
     sample.factors = [*places["lumi"], *places["normfactor"]]
     uncertainties = {
@@ -173,9 +180,9 @@ def _add_parameter(known: dict[str, Parameter], modifier: Json, entry: _SampleEn
             raise modifier.error(f"the shapesys `{name}` is used twice; each needs a name of its own")
         sigma = entry.uncertainties[name]
         valid = (nominal > 0) & (sigma > 0)
-        parameter.scales = parameter.auxdata = np.divide(
-            nominal**2, sigma**2, np.ones(valid.size), where=valid
-        ).tolist()
+        errors = np.divide(sigma, nominal, np.ones(valid.size), where=valid)
+        require_usable(errors, modifier)
+        parameter.scales = parameter.auxdata = np.square(np.divide(nominal, sigma, errors, where=valid)).tolist()
         parameter.fixed = (~valid).tolist()
     if (bins := len(known.setdefault(name, parameter).init)) != len(parameter.init):
         raise modifier.error(f"the shapefactor `{name}` has {nominal.size} bins here but {bins} elsewhere")

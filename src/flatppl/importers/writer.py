@@ -91,6 +91,8 @@ class Writer:
         return {name: changed.get(name, name) for name in names}
 
     def section(self, comment: str) -> None:
+        if isinstance(last := self._lines[-1], str) and last.startswith("#"):  # nothing came of the one before
+            del self._lines[-2:]
         self._lines += ["", f"# {comment}"]
 
     def define(self, claimed: str, expression: str) -> str:

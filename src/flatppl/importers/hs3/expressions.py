@@ -88,7 +88,8 @@ class _Parser:
     def binary(self, level: int) -> _Part:
         if level == len(_LEVELS):
             return self.prefix()
-        first, links = self.binary(level + 1), []
+        first = self.binary(level + 1)
+        links: list[tuple[str, _Part]] = []
         while self.next in _LEVELS[level]:
             if level == _COMPARISON and links:
                 raise self.error("comparisons cannot be chained")

@@ -118,7 +118,8 @@ class Scope:
             self.variables[name] = Variable(entry["value"].number, is_constant(entry), range_of(entry))
         for axis in axes:
             self.variable(axis["name"].text).range = range_of(axis)
-        default, seen = self.domains.get("default_domain"), {}
+        default = self.domains.get("default_domain")
+        seen: dict[str, Json] = {}
         for domain in [default] if default else self.domains.values():
             for name, axis in domain.get("axes", []).by_name().items():
                 first = seen.setdefault(name, axis)

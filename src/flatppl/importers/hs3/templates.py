@@ -8,7 +8,14 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from flatppl.importers.documents import Json
-from flatppl.importers.histfactory import DEFAULT_SCALING, DEFAULT_SHIFT, Sample, Variations, relative_error
+from flatppl.importers.histfactory import (
+    DEFAULT_SCALING,
+    DEFAULT_SHIFT,
+    Sample,
+    Variations,
+    relative_error,
+    require_usable,
+)
 from flatppl.importers.hs3.constraints import ConstraintTerms, Measured
 from flatppl.importers.hs3.scope import UNBOUNDED, Scope, edges_of
 
@@ -132,10 +139,11 @@ class Templates:
     def _constrain_bins(self, modifier: Json, names: tuple[str, ...], errors: np.ndarray, default: str) -> None:
         """`errors` are relative. A bin without one has no constraint, and is fixed unless the file says otherwise."""
         if "constraints" in modifier:
-            for name in modifier["constraints"]:
-                if name.value is not None:
-                    self.constraints.add(name)
+            for constraint in modifier["constraints"]:
+                if constraint.value is not None:
+                    self.constraints.add(constraint)
         elif family := _family(modifier, default):
+            require_usable(errors[errors > 0], modifier)
             for name, error in zip(names, errors.tolist(), strict=True):
                 if error > 0:
                     scale, observed = (error, 1.0) if family == "normal" else (error**-2, error**-2)
