@@ -196,7 +196,7 @@ def test_the_functions_of_the_view():
         assert partly.logpdf("float64")(pars, other[3:]) == pytest.approx(float(value), rel=1e-12)
         with pytest.raises(ValueError, match=f"pass data with {len(data)} values"):
             logpdf(pars)
-        with pytest.raises(ValueError, match=r"shape \(11,\)"):
+        with pytest.raises(ValueError, match=rf"shape \({pars.size},\)"):
             logpdf(pars[1:], other)
     with pytest.raises(ValueError, match="no external data"):
         bound.logpdf()(pars, other)
