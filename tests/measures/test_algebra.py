@@ -1,13 +1,14 @@
 """Densities and masses of the measure operations, against closed forms and SciPy."""
 
 import math
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
 from helpers import evaluate
 from scipy import special, stats
 
-from flatppl import CompilationError, Integration
+from flatppl import CompilationError, Integration, flatppl
 
 N = stats.norm.logpdf
 SHARED = "z ~ Normal(0, 2)\na ~ Normal(z, 1)\nb ~ Normal(z, 1)\n"
@@ -38,6 +39,11 @@ DENSITIES = [
     ("superpose(weighted(0.25, Dirac(0)), weighted(0.75, Poisson(2)))", "0", math.log(0.25 + 0.75 * math.exp(-2))),
     ("ksuperpose(Normal, 2.0, [-1.0, 2.0], sigma = 1.0)", "0.5", math.log(4) + N(1.5)),
     ("normalize(ksuperpose(Dirac, [1, 3], value = [0.5, 2.5]))", "2.5", math.log(0.75)),
+    (
+        "ksuperpose(MvNormal, [1, 2])(rowstack([[0, 0], [1, 1]]), [rowstack([[1, 0], [0, 1]])])",
+        "[0, 0]",
+        np.logaddexp(2 * N(0), math.log(2) + 2 * N(1)),
+    ),
     ("pushfwd(exp, Poisson(3))", "exp(2)", stats.poisson.logpmf(2, 3)),
     ("pushfwd(exp, Poisson(3))", "7.0", -math.inf),
     ("pushfwd(x -> 2 * x, pushfwd(exp, Poisson(3)))", "2 * exp(2)", stats.poisson.logpmf(2, 3)),
@@ -241,6 +247,31 @@ def test_disintegration(arguments, query, conditional, point, marginal):
     np.testing.assert_allclose(evaluate(source), [conditional, marginal], rtol=1e-12)
 
 
+def two(first, second):
+    return f"superpose(weighted({first}, Normal(0, 1)), weighted({second}, Cauchy(0, 1)))"
+
+
+@pytest.mark.parametrize(
+    ("mixture", "is_proved"),
+    [
+        ("ksuperpose(Normal, [0.1, 0.2, 0.7], [0, 1, 2], 1)", True),
+        ("ksuperpose(Normal, fill(0.3333333333333333, 3), [0, 1, 2], 1)", False),
+        ("ksuperpose(Normal, p, [0, 1], 1)", True),
+        ("ksuperpose(Normal, softmax([r, 0]), [0, 1], 1)", True),
+        (two("w", "1 - w"), True),
+        (two("1 - invlogit(r)", "invlogit(r)"), True),
+        (two("r", "1 - r"), False),
+        (two("w", "1 - elementof(unitinterval)"), False),
+        (two("p[2]", "p[1]"), True),
+        (two("p[1]", "p[1]"), False),
+    ],
+)
+def test_only_mixtures_of_mass_one_can_be_drawn_from(mixture, is_proved):
+    source = f"w ~ Beta(1, 1)\nr = elementof(reals)\np ~ Dirichlet([1, 1])\nx ~ {mixture}"
+    with nullcontext() if is_proved else pytest.raises(CompilationError, match="normalize"):
+        flatppl(source)
+
+
 REFUSALS = [
     ("lawof(record(u = a, v = a))", "(u = 1.0, v = 1.0)", "singular"),
     ("lawof(record(u = a, v = exp(a)))", "(u = 0.0, v = 1.0)", "singular"),
@@ -255,7 +286,7 @@ REFUSALS = [
     ("pushfwd(x -> x^2, Normal(0, 1))", "0.5", "one-to-one"),
     ("pushfwd(log, Poisson(1))", "0.0", "infinity"),
     ("pushfwd(x -> exp.(x), Dirichlet([1, 1]))", "[1.5, 1.5]", "common scale"),
-    ("pushfwd(fn(get(_, [1, 1])), iid(Normal(0, 1), 3))", "[1.0, 1.0]", "singular"),
+    ("pushfwd(fn(get(_, [1, 1])), iid(Normal(0, 1), 3))", "[1.0, 1.0]", "no density"),
     ("pushfwd(fn(get(_, [1])), Dirichlet([1, 1, 1]))", "[0.5]", "bijection"),
     ("kchain(Cauchy(0, 1), x -> Normal(x, 1))", "0.5", "Integration"),
     ("kchain(Poisson(1), x -> Normal(x, 1))", "0.5", "few values"),
@@ -269,6 +300,7 @@ REFUSALS = [
     ('disintegrate(["a", "b"], lawof((a = a, b = b)))[2]', "(a = 1.0)", "leave some"),
     ("restrict(lawof((z = z, a = a)), (q = 1.0))", "(a = 1.0)", "`q`"),
     ("BinnedPoissonProcess((x = [0, 1]), Normal(0, 1))", "[1]", "edges"),
+    ("normalize(truncate(Lebesgue(reals), posreals))", "0.5", "infinite mass"),
     ("m -> Normal(m, 1)", "0.5", "kernel"),
 ]
 

@@ -74,6 +74,11 @@ MARGINALS = [
     ("v ~ Exponential(2); y ~ Normal(1, sqrt(v))", "1.0", 0.0),
     ("v ~ InverseGamma(3, 2); y ~ Normal(1, sqrt(v))", "0.3", stats.t.logpdf(0.3, 6, 1, (2 / 3) ** 0.5)),
     ("t ~ Gamma(3, 2); y ~ iid(Normal(0, 1 / sqrt(t)), 3)", Y_TEXT, stats.multivariate_t.logpdf(Y, None, np.eye(3) * 2 / 3, 6)),
+    # A bounded mean
+    ("v ~ Exponential(2); y ~ Normal(v, 3)", "0.3", stats.exponnorm.logpdf(0.3, 1 / 6, 0, 3)),
+    ("v ~ iid(Exponential(2), 3); y ~ Normal.(v, 3)", Y_TEXT, stats.exponnorm.logpdf(Y, 1 / 6, 0, 3).sum()),
+    ("v ~ Uniform(interval(0, 2)); y ~ Normal(v, 1)", "-60.0", stats.norm.logsf(60) - math.log(2)),
+    ("v ~ normalize(truncate(Normal(0, 2), posreals)); y ~ Normal(v, 1)", "0.3", stats.skewnorm.logpdf(0.3, 2, 0, 5**0.5)),
     # Linear Gaussian graphs
     ("z ~ Normal(1e6, 2); y ~ Normal(3 * z - 3e6, 0.5)", "0.3", N(0.3, 0, 36.25**0.5)),
     ("z ~ Normal(1, 2); y ~ Normal.(z, [1, 2, 3])", Y_TEXT, MVN(Y, np.ones(3), 4 + np.diag([1, 4, 9]))),
@@ -147,10 +152,19 @@ def test_continuous_latents_are_left_to_a_caller_that_keeps_them(model, latents,
     assert [term.family.__name__ for term in terms if term.family] == families
 
 
-def test_bounds_read_other_fields_of_the_point():
-    for law in ("lawof((t = t, u = u))", "jointchain(t = Exponential(1), u = t -> Uniform(interval(0, t)))"):
-        module = flatppl.flatppl(f"t ~ Exponential(1)\nu ~ Uniform(interval(0, t))\nlaw = {law}")
-        measure = evaluator_of(module)(graph_of(module).bindings["law"])
-        point = measure.support().template("")
-        assert measure.support().fields["u"].high.value == math.inf
-        assert measure.support(point).fields["u"].high is point["t"].node
+@pytest.mark.parametrize(
+    "law",
+    [
+        "lawof((t = t, u = draw(Uniform(interval(0, t)))))",
+        "lawof((t = t, u = t * draw(Beta(2, 2))))",
+        "lawof((t = t, u = t - draw(Exponential(1))))",
+        "lawof((t = t, u = draw(locscale(Exponential(1), t, -2))))",
+        "jointchain(t = Exponential(1), u = t -> Uniform(interval(0, t)))",
+    ],
+)
+def test_bounds_read_other_fields_of_the_point(law):
+    module = flatppl.flatppl(f"t ~ Exponential(1)\nlaw = {law}")
+    measure = evaluator_of(module)(graph_of(module).bindings["law"])
+    point = measure.support().template("")
+    assert measure.support().fields["u"].high.value == math.inf
+    assert measure.support(point).fields["u"].high is point["t"].node

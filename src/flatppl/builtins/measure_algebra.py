@@ -158,10 +158,21 @@ def superpose(*components: Value) -> Value:
     return lifted("superpose", components, lambda *measures: sums.Superposition(measures))
 
 
+def _by_first_axis(value: Value) -> Value:
+    if isinstance(value, Tensor) and value.levels and value.levels[0] > 1:
+        return Tensor(value.node, (1, value.levels[0] - 1, *value.levels[1:]))
+    return value
+
+
 @builtin
 def ksuperpose(kernel: Function, weights: Tensor, /, *args: Value, **keywords: Value) -> Value:
-    if not args and not keywords:  # the older, curried spelling
-        return operation("`ksuperpose`", lambda args, keywords: ksuperpose(kernel, weights, *args, **keywords))
+    if not args and not keywords:  # the older, curried spelling, in which only the first axis runs over components
+
+        def apply(args: Arguments, keywords: Keywords) -> Value:
+            named = {name: _by_first_axis(value) for name, value in keywords.items()}
+            return ksuperpose(kernel, weights, *map(_by_first_axis, args), **named)
+
+        return operation("`ksuperpose`", apply)
     cells, component, (weight,) = in_one_cell(kernel, args, keywords, weights)
     weight_node = P.cast(numbers(weight, "each weight", 0, Kind.REAL), Kind.REAL)
     return sums.KernelSuperposition(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -17,6 +17,8 @@ from flatppl.values.cells import Cells
 from flatppl.values.data import Value
 from flatppl.values.sets import NONNEGINTEGERS, RecordSet, Set, interval
 
+#: The log rate of a bin without mass. It is finite, since the Poisson term multiplies it by a count that may be 0.
+_EMPTY = -1e30
 _below = P.Elementwise("next_below", lambda xp, x: xp.where(x == 0, -1e-30, xp.nextafter(x, -np.inf)))
 
 
@@ -65,8 +67,9 @@ class BinnedPoissonProcess(Measure):
         rate = P.constant(0.0)
         for summand in intensity.summands():
             weight, rest = summand.split_weight()
-            rate = rate + weight * P.exp(log_mass_in(rest, region))
+            rate = rate + weight * P.exp(P.maximum(log_mass_in(rest, region), _EMPTY))
         return rate
 
     def terms(self, x: Value) -> list[Term]:
-        return self.counts().terms(x)
+        (term,) = self.counts().terms(x)
+        return [replace(term, log_density=P.where(term.log_density < _EMPTY / 2, -P.INF, term.log_density))]

@@ -109,7 +109,8 @@ def _product(a: Polynomial, b: Polynomial, times: Callable[[Node, Node], Node] =
     result: Polynomial = {}
     for i, left in a.items():
         for j, right in b.items():
-            result[i + j] = result[i + j] + times(left, right) if i + j in result else times(left, right)
+            part = P.square(left) if left is right and times is P.mul else times(left, right)
+            result[i + j] = result[i + j] + part if i + j in result else part
     return result
 
 

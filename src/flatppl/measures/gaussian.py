@@ -10,9 +10,12 @@ import numpy as np
 from flatppl import program as P
 from flatppl.measures.base import Latent, Term
 from flatppl.measures.conjugates import family_name
+from flatppl.measures.continuous import Normal
 from flatppl.measures.dependence import Cellwise, NoRule, at, polynomial
+from flatppl.measures.family import Distribution
 from flatppl.program import Kind, Node
-from flatppl.values.sets import Box
+from flatppl.values.cells import Cells
+from flatppl.values.sets import Box, interval
 
 _MOST_DENSE_LATENTS = 4000
 _LARGEST_JACOBIAN = 2**26
@@ -27,23 +30,53 @@ def is_unbounded(latent: Latent) -> bool:
     )
 
 
-def by_cells(latent: Latent, terms: Sequence[Term]) -> Node:
-    """For terms that are quadratic in each element apart. The result is a polynomial in other latents again."""
-    z = latent.variable
-    if not is_unbounded(latent):
-        raise NoRule
-    parts = [polynomial(term.log_density, [z], 2) for term in terms]
+def _completed_square(z: Node, summands: Sequence[Node]) -> tuple[Node, Node, Node]:
+    """For each element: the log integral over all reals, the peak and the precision."""
+    parts, zero = [polynomial(summand, [z], 2) for summand in summands], P.constant(0.0)
     if not any(2 in own for own in parts):
         raise NoRule
-    cells = Cellwise(z, [term.log_density for term in terms])
+    cells = Cellwise(z, summands)
     slope, curvature = (
-        reduce(
-            P.add,
-            [cells.gather(index, at(own.get(degree, P.constant(0.0)), z, 1.0)) for index, own in enumerate(parts)],
-        )
+        reduce(P.add, [cells.gather(index, at(own.get(degree, zero), z, 1.0)) for index, own in enumerate(parts)])
         for degree in (1, 2)
     )
-    return cells.total_at(slope / (-2 * curvature)) + (P.LOG_ROOT_2PI - 0.5 * P.log(-2 * curvature))
+    precision = -2 * curvature
+    peak = slope / precision
+    return cells.total_at(peak) + (P.LOG_ROOT_2PI - 0.5 * P.log(precision)), peak, precision
+
+
+def by_cells(latent: Latent, terms: Sequence[Term]) -> Node:
+    """For terms that are quadratic in each element apart. The result is a polynomial in other latents again."""
+    if not is_unbounded(latent):
+        raise NoRule
+    return _completed_square(latent.variable, [term.log_density for term in terms])[0]
+
+
+def _without_tests(summands: Sequence[Node], z: Node, box: Box) -> list[Node]:
+    """`summands` without the comparisons of `z` that hold almost everywhere in `box`."""
+    low, high = P.value_range(box.low)[0], P.value_range(box.high)[1]
+    decided = {}
+    for node in P.dependents(summands, [z]):
+        if node.op in (P.less, P.less_equal):
+            a, b = node.args
+            if (b is z and P.value_range(a)[1] <= low) or (a is z and high <= P.value_range(b)[0]):
+                decided[node] = P.broadcast(True, node.shape)
+    return P.substitute(summands, decided)
+
+
+def within_bounds(latent: Latent, terms: Sequence[Term]) -> Node:
+    """The same on an interval, where a normal term and no convex one make sure that there is a peak."""
+    z, box = latent.variable, latent.support
+    if not isinstance(box, Box) or box.kind != Kind.REAL or all(family_name(term) != "Normal" for term in terms):
+        raise NoRule
+    summands = _without_tests([term.log_density for term in terms], z, box)
+    if any(P.value_range(polynomial(summand, [z], 2).get(2, P.constant(0.0)))[1] > 0 for summand in summands):
+        raise NoRule
+    whole, peak, precision = _completed_square(z, summands)
+    cells = Cells(z.shape)
+    mean, sigma = (cells.enter_node(x) for x in (peak, 1 / P.sqrt(precision)))
+    ends = [x if not x.shape else cells.enter_node(P.broadcast(x, z.shape)) for x in (box.low, box.high)]
+    return whole + cells.lift_nodes([Distribution(Normal, (mean, sigma)).log_mass_within(interval(*ends))])[0]
 
 
 def _whitened(term: Term, variables: Sequence[Node]) -> tuple[Node, Node]:

@@ -104,14 +104,20 @@ def _is_gaussian(state: _Elimination, latent: Latent) -> bool:
     return True
 
 
+def _would_couple(state: _Elimination, latent: Latent) -> bool:
+    """Whether it is shared by the cells of a discrete array, which can be summed over only while they are apart."""
+    others = [other.variable for other in state.neighbours(latent)]
+    return any(other.size > latent.variable.size and other.kind < Kind.REAL for other in others)
+
+
 def _closed_forms(state: _Elimination) -> Iterator[Step]:
     """The integrals to try. Arrays come first, since integrating what they share would couple their cells."""
     keeps = LOWERING.get().keep_latents
     for latent in sorted(state.latents.values(), key=lambda latent: -latent.variable.size):
-        z, neighbours = latent.variable, state.neighbours(latent)
-        if keeps and z.kind == Kind.REAL and (z.shape or neighbours):
+        z = latent.variable
+        if keeps and z.kind == Kind.REAL and (z.shape or state.neighbours(latent)):
             continue
-        if any(other.variable.size > z.size and other.variable.kind < Kind.REAL for other in neighbours):
+        if _would_couple(state, latent):
             continue
         if not keeps and _is_gaussian(state, latent):
             group = state.group(latent, partial(_is_gaussian, state))
@@ -124,6 +130,13 @@ def _closed_forms(state: _Elimination) -> Iterator[Step]:
             yield from steps if in_turn and not has_matrix else steps[::-1]
         for rule in conjugates.RULES:
             yield [latent], partial(rule, latent)
+
+
+def _bounded_forms(state: _Elimination) -> Iterator[Step]:
+    """These come late, since their results fit no further exact rule."""
+    for latent in () if LOWERING.get().keep_latents else list(state.latents.values()):
+        if not _would_couple(state, latent):
+            yield [latent], partial(gaussian.within_bounds, latent)
 
 
 def _sums(state: _Elimination) -> Iterator[Step]:
@@ -147,7 +160,8 @@ def _numerically(settings: Integration, latents: Sequence[Latent], terms: Sequen
     if sum(latent.variable.size for latent in latents) != 2 or not all(map(is_bounded, boxes)):
         raise NoRule
     axes = [P.variable("a coordinate") for _ in range(2)]
-    parts = P.unpack(P.stack(axes), [latent.variable.shape for latent in latents])
+    own = [axes] if len(latents) == 1 else [[axis] for axis in axes]
+    parts = [P.reshape(P.stack(part), latent.variable.shape) for latent, part in zip(latents, own, strict=True)]
     lows, highs = (
         P.concatenate([P.flatten(P.broadcast(getattr(box, end), box.shape)) for box in boxes])
         for end in ("low", "high")
@@ -174,7 +188,7 @@ def _integrals(state: _Elimination) -> Iterator[Step]:
 
 
 def _advance(state: _Elimination) -> bool:
-    for steps in (_closed_forms, _sums, _integrals):
+    for steps in (_closed_forms, _bounded_forms, _sums, _integrals):
         for latents, rule in steps(state):
             with suppress(NoRule):
                 state.apply(latents, rule, masks=steps is _sums)

@@ -15,7 +15,7 @@ from flatppl.measures.fundamental import indicator
 from flatppl.measures.inversion import invert
 from flatppl.program import Kind, Node
 from flatppl.values.data import Value, nodes_of
-from flatppl.values.sets import ArraySet, Constrained, RecordSet, Set, enclosing, type_of
+from flatppl.values.sets import ArraySet, Box, Constrained, RecordSet, Set, enclosing, type_of
 
 Equation = tuple[Node, Node]
 
@@ -146,13 +146,46 @@ def array_sets(support: Set) -> list[ArraySet]:
     return [support] if isinstance(support, ArraySet) else []
 
 
+def _ends(node: Node, supports: Mapping[Node, ArraySet]) -> list[Node]:
+    """Bounds on `node`. Through shifts and scales they stay expressions, of what is not among the variables."""
+    if isinstance(box := supports.get(node), Box):
+        return [box.low, box.high]
+    widest = [P.constant(end) for end in P.value_range(node, declared=True)]
+    varying = [arg for arg in node.args if P.depends(arg, supports)]
+    if node.op not in (P.add, P.sub, P.mul, P.div) or len(varying) != 1 or node.kind != Kind.REAL:
+        return widest
+    (inner,), is_first = varying, varying[0] is node.args[0]
+    if node.op is P.div and not is_first:
+        return widest
+    ends = _ends(inner, supports)
+    least, most = P.value_range(node.args[is_first], declared=True)
+    rises, falls = (least >= 0, most <= 0) if node.op in (P.mul, P.div) else (node.op is P.add or is_first, True)
+    infinite = [end.value is not None and bool(np.isinf(end.value).any()) for end in ends]
+    images = [P.substitute([node], {inner: P.broadcast(end, inner.shape)})[0] for end in ends]
+    if not rises and not falls:
+        return widest if any(infinite) else [P.minimum(*images), P.maximum(*images)]
+    return [widest[side] if infinite[at] else images[at] for side, at in enumerate((0, 1) if rises else (1, 0))]
+
+
+def _image(node: Node, widest: ArraySet, supports: Mapping[Node, ArraySet]) -> ArraySet:
+    if node in supports:
+        return supports[node]
+    for vector, scale in (node.args, node.args[::-1]) if node.op is P.mul else ():
+        if getattr(supports.get(vector), "constraint", None) == "zerosum" and not scale.shape:
+            return supports[vector]
+    if not isinstance(widest, Box) or node.kind != Kind.REAL or not P.depends(node, supports):
+        return widest
+    low, high = map(P.unbroadcast, _ends(node, supports))
+    return replace(widest, low=low, high=high)
+
+
 def image_of(expression: Value, supports: Mapping[Node, ArraySet]) -> Set:
     """A set that holds the values of `expression`, whose variables range over `supports`."""
-    exact = iter([supports.get(node) for node in nodes_of(expression)])
+    nodes = iter(nodes_of(expression))
 
     def refine(part: Set) -> Set:
         if isinstance(part, RecordSet):
             return replace(part, fields={name: refine(field) for name, field in part.fields.items()})
-        return (next(exact) or part) if isinstance(part, ArraySet) else part
+        return _image(next(nodes), part, supports) if isinstance(part, ArraySet) else part
 
     return refine(enclosing(expression))

@@ -35,6 +35,8 @@ def sums_to_one(weights: Node) -> bool:
         return all(0 <= value <= 1 for value in values) and sum(Fraction(repr(value)) for value in values) == 1
     if weights.op is P.div and weights.args[1] is P.total(weights.args[0]):
         return P.value_range(weights.args[0], declared=True)[0] >= 0
+    if weights.op is P.exp and (logs := weights.args[0]).op is P.sub:  # `softmax`
+        return logs.args[1] is P.logsumexp(logs.args[0])
     return isinstance(weights.op, P.Variable) and weights.op.is_simplex and weights.ndim == 1
 
 

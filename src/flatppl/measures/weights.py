@@ -194,6 +194,8 @@ class Normalized(Derived):
     def _log_normalizer(self) -> Node:
         with without_latents():
             log_mass = self.base.log_mass()
+        if log_mass.value is not None and math.isinf(log_mass.value):
+            raise _not_normalisable(self.base, log_mass.value < 0)
         return P.valid_if(P.isfinite(log_mass), log_mass)
 
     def _divided(self, measure: Measure) -> Measure:
@@ -215,6 +217,10 @@ class Normalized(Derived):
         return log_mass_in(self.base, region) - self._log_normalizer()
 
 
+def _not_normalisable(measure: Measure, is_null: bool) -> CompilationError:
+    return CompilationError(f"{measure.name} has {'zero' if is_null else 'infinite'} mass, so it cannot be normalised")
+
+
 def normalized(measure: Measure) -> Measure:
     while isinstance(measure, Scaled | LogScaled) and measure.mass != Mass.NULL:
         if (measure.weight if isinstance(measure, Scaled) else measure.log_weight).value is None:
@@ -223,7 +229,5 @@ def normalized(measure: Measure) -> Measure:
             break
         measure = measure.base
     if measure.mass in (Mass.NULL, Mass.LOCALLY_FINITE):
-        raise CompilationError(
-            f"{measure.name} has {'zero' if measure.mass == Mass.NULL else 'infinite'} mass, so it cannot be normalised"
-        )
+        raise _not_normalisable(measure, measure.mass == Mass.NULL)
     return measure if measure.mass == Mass.NORMALIZED else Normalized(measure)
