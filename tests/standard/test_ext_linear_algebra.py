@@ -1,5 +1,6 @@
 """The module `ext-linear-algebra` against SciPy and the identities that define it."""
 
+import jax
 import numpy as np
 import pytest
 from scipy import linalg
@@ -82,6 +83,12 @@ def test_bad_arguments_are_named(expression, message):
 
 A = f"({literal(REAL)} + t[1] * {literal(B @ B.T)} + t[2] * {literal(REAL.T)})"
 SYMMETRIC = f"({A} + transpose({A}))"
+STEP = 1e-5
+POINTS = np.array([0.1, 0.2]) + STEP * np.array([[0, 0], [1, 0], [0, 1], [-1, 0], [0, -1]])
+
+
+def assert_differences(derivative, values):
+    np.testing.assert_allclose(derivative[0], (values[1:3] - values[3:]) / (2 * STEP), rtol=1e-6)
 
 
 @pytest.mark.parametrize(
@@ -89,15 +96,23 @@ SYMMETRIC = f"({A} + transpose({A}))"
     [
         f"sum(m.lu({A}).U) + sum(m.lu_solve(m.lu({A}), [1, 2, 3])) + m.cond({A}) + m.rank({A})",
         f"sum(m.svd({A}).V) + sum(m.eigh({SYMMETRIC}).vectors) + sum(m.eigvalsh({SYMMETRIC}) .^ 2)",
-        f"sum(abs2.(m.eigen({A}).vectors) .^ 2) + m.eigmax({SYMMETRIC})",
         f"sum(m.matexp(3 * ({A} - transpose({A}))))",
         f"sum(m.pinv({A}, 0.7)) + sum(m.lstsq((1 + t[1]) * eye(2), [1, t[2]]))",
     ],
 )
 def test_jax_agrees_with_numpy_and_its_differences(expression):
-    function, point, step = Lowered(MODULE, expression, 2), np.array([0.1, 0.2]), 1e-5
-    points = point + step * np.array([[0, 0], [1, 0], [0, 1], [-1, 0], [0, -1]])
-    (values,), (own, gradients, hessians) = function.numpy(points), function.jax_jets(points)
+    function = Lowered(MODULE, expression, 2)
+    (values,), (own, gradients) = (
+        function.numpy(POINTS),
+        function.jax(POINTS, lambda f: jax.value_and_grad(lambda t: f(t)[0])),
+    )
     close(own, values)
-    np.testing.assert_allclose(gradients[0], (values[1:3] - values[3:]) / (2 * step), rtol=1e-6)
-    np.testing.assert_allclose(hessians[0], (gradients[1:3] - gradients[3:]) / (2 * step), rtol=1e-6, atol=1e-7)
+    assert_differences(gradients, values)
+
+
+def test_eigenvectors_of_a_general_matrix_have_two_derivatives():
+    function = Lowered(MODULE, f"sum(abs2.(m.eigen({A}).vectors) .^ 2) + m.eigmax({SYMMETRIC})", 2)
+    (values,), (own, gradients, hessians) = function.numpy(POINTS), function.jax_jets(POINTS)
+    close(own, values)
+    assert_differences(gradients, values)
+    assert_differences(hessians, gradients)

@@ -110,7 +110,10 @@ def test_log_densities_and_two_derivatives(name):
     density, points = DENSITIES[name]
     wanted, function = exact_jets(lambda *x: mp.log(density(*x)), points), log_density(name, len(points[0]))
     assert_jets(function.numpy_jets(points), wanted)
-    assert_jets(function.jax_jets(points), wanted)
+    if name in ("CrystalBall", "Voigtian"):  # The others hold no primitive that is not differentiated elsewhere.
+        assert_jets(function.jax_jets(points), wanted)
+    else:
+        assert_jets(function.jax(points), wanted[:1])
 
 
 def landau_jets(z):

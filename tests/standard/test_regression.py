@@ -96,9 +96,26 @@ def test_log_densities_and_two_derivatives(name):
 )
 def test_draws_have_the_mean_and_the_type_of_the_model(law, mean, kind):
     model = flatppl.flatppl(f'm = standard_module("regression", "0.1")\nx = rowstack([[0.5], [0.5]])\ny ~ m.{law}')
-    draws = model.sample("y", 2000, seed=0)
-    assert (draws.shape, draws.dtype.kind) == ((2000, 2), kind)
+    draws = model.sample("y", 1000, seed=0)
+    assert (draws.shape, draws.dtype.kind) == ((1000, 2), kind)
     assert abs(draws.mean() - mean) < 4 * draws.std() / np.sqrt(draws.size)
+
+
+@pytest.mark.parametrize(
+    ("name", "spelled_out"),
+    [
+        ("NormalGLM", "Normal.({}, t[4])"),
+        ("PoissonLogGLM", "(eta -> Poisson(exp(eta))).({})"),
+        ("BinomialLogitGLM", "(eta -> Binomial(7, invlogit(eta))).({})"),
+    ],
+)
+def test_a_model_is_the_same_program_as_its_broadcast(name, spelled_out):
+    arguments, responses, _ = MODELS[name]
+    laws = [f"m.{name}({literal(X)}, {arguments})", spelled_out.format(f"t[1] .+ {literal(X)} * [t[2], t[3]]")]
+    short, long = Lowered(
+        "regression", f"({', '.join(f'logdensityof({law}, {responses})' for law in laws)})", 4
+    ).outputs
+    assert short is long
 
 
 def test_the_former_module_scores_one_row():

@@ -27,15 +27,23 @@ __all__ = [
     "log_gammaincc",
 ]
 
+#: Whether a point is at an end of the support, and the log of the tail that holds all the mass there.
+End = tuple[Node, Operand]
 #: Below this point the upper gamma tail stays flat for too long for one Gauss rule.
 _LEAST_UPPER = 1e-8
 
 
-def _both_tails(far: Node, is_lower: Node, at_bottom: Node, at_top: Node, valid: Node) -> tuple[Node, Node]:
+def _both_tails(far: Node, is_lower: Node, valid: Node, bottom: End, top: End) -> tuple[Node, Node]:
     near = log_one_minus_exp(far)
-    below = ew.where(at_bottom, -ew.INF, ew.where(at_top, 0.0, ew.where(is_lower, far, near)))
-    above = ew.where(at_bottom, 0.0, ew.where(at_top, -ew.INF, ew.where(is_lower, near, far)))
+    below = ew.where(bottom[0], -ew.INF, ew.where(top[0], top[1], ew.where(is_lower, far, near)))
+    above = ew.where(bottom[0], bottom[1], ew.where(top[0], -ew.INF, ew.where(is_lower, near, far)))
     return ew.valid_if(valid, below), ew.valid_if(valid, above)
+
+
+def _end(x: Node, shape: Node, first: Operand, second: Operand) -> End:
+    """The end `x = 0`. The log is 0 there, but the shapes 1 and 2 give it a slope or a bend."""
+    bend = ew.where(ew.equal(shape, 2), -ew.square(x) / 2 * second, 0.0)
+    return x <= 0, ew.where(ew.equal(shape, 1), first, bend)
 
 
 def _gamma_rule(xp: Any, a: Any, x: Any) -> Any:
@@ -58,7 +66,7 @@ def log_gamma_tails(a: Operand, x: Operand) -> tuple[Node, Node]:
     is_lower = (x < a) | (x < _LEAST_UPPER)
     ratio = _gamma_ratio(a + is_lower, x)
     far = saturated_poisson(a) - ew.deviance(a, x) + ew.where(is_lower, ew.log1p(x * ratio), ew.log(a) + ew.log(ratio))
-    return _both_tails(far, is_lower, x <= 0, x >= ew.INF, (a > 0) & (x >= 0))
+    return _both_tails(far, is_lower, (a > 0) & (x >= 0), _end(x, a, -x, 1.0), (x >= ew.INF, 0.0))
 
 
 def _beta_rule(xp: Any, a: Any, b: Any, x: Any, y: Any) -> Any:
@@ -90,7 +98,8 @@ def log_beta_tails(a: Operand, b: Operand, x: Operand, y: Operand | None = None)
     saturated = saturated_poisson(a) + saturated_poisson(b) - saturated_poisson(n)
     binomial = saturated - ew.deviance(a, n * x) - ew.deviance(b, n * y)
     far = binomial - ew.log1p(p / q) + ew.log1p(n * u * _beta_ratio(p + 1, q, u, v))
-    return _both_tails(far, is_lower, x <= 0, y <= 0, (a > 0) & (b > 0) & (x >= 0) & (y >= 0))
+    ends = _end(x, a, b * ew.log1p(-x), b * (b + 1)), _end(y, b, a * ew.log1p(-y), a * (a + 1))
+    return _both_tails(far, is_lower, (a > 0) & (b > 0) & (x >= 0) & (y >= 0), *ends)
 
 
 def log_gammainc(a: Operand, x: Operand) -> Node:
@@ -109,17 +118,22 @@ def log_betaincc(a: Operand, b: Operand, x: Operand) -> Node:
     return log_beta_tails(a, b, x)[1]
 
 
+def _mass(own: Node, other: Node) -> Node:
+    """An empty tail takes its derivatives from the full one."""
+    return ew.where(own <= -ew.INF, ew.expm1(-other) * ew.exp(other), ew.exp(own))
+
+
 def gammainc(a: Operand, x: Operand) -> Node:
-    return ew.exp(log_gammainc(a, x))
+    return _mass(*log_gamma_tails(a, x))
 
 
 def gammaincc(a: Operand, x: Operand) -> Node:
-    return ew.exp(log_gammaincc(a, x))
+    return _mass(*log_gamma_tails(a, x)[::-1])
 
 
 def betainc(a: Operand, b: Operand, x: Operand) -> Node:
-    return ew.exp(log_betainc(a, b, x))
+    return _mass(*log_beta_tails(a, b, x))
 
 
 def betaincc(a: Operand, b: Operand, x: Operand) -> Node:
-    return ew.exp(log_betaincc(a, b, x))
+    return _mass(*log_beta_tails(a, b, x)[::-1])

@@ -74,7 +74,7 @@ def _eig(xp: Any) -> Callable[[Any], tuple[Any, Any]]:
         return lambda a: _pivoted_eig(np, a)
     eig = import_module("jax").custom_jvp(lambda a: _pivoted_eig(xp, a))
 
-    @eig.defjvp  # type: ignore[untyped-decorator]
+    @eig.defjvp
     def _(primals: Any, tangents: Any) -> Any:
         values, vectors = eig(*primals)
         change = xp.linalg.solve(vectors, tangents[0] @ vectors)
@@ -82,7 +82,7 @@ def _eig(xp: Any) -> Callable[[Any], tuple[Any, Any]]:
         turn = vectors @ xp.where(own, 0, change / xp.where(own, 1, values - values[:, None]))
         return (values, vectors), (xp.diagonal(change), turn - vectors * _at_largest(xp, turn, vectors))
 
-    return eig  # type: ignore[no-any-return]
+    return eig
 
 
 def eigen(xp: Any, a: Any) -> Any:

@@ -17,7 +17,7 @@ from flatppl.program.random import Key
 
 #: Beyond these the asymptotic forms are exact to rounding. Between them the table has equal pieces in `asinh(z)`.
 _LEAST, _MOST = -12.0, 1e14
-_START, _WIDTH, _TERMS = math.asinh(_LEAST), 0.125, 12
+_START, _WIDTH, _TERMS = math.asinh(_LEAST), 0.1, 12
 _PIECES = math.ceil((math.asinh(_MOST) - _START) / _WIDTH)
 
 
