@@ -1,5 +1,7 @@
 """Densities and masses of the measure operations, against closed forms and SciPy."""
 
+# ruff: noqa: E501 (one case to a line)
+
 import math
 from contextlib import nullcontext
 
@@ -120,6 +122,7 @@ DENSITIES = [
     ("restrict(lawof(record(z = z, a = a)), (a = 1.0))", "(z = 0.5)", N(0.5, 0, 2) + N(0.5)),
     ("restrict(lawof(record(z = z, a = a)), (z = 0.5))", "(a = 1.0)", N(0.5, 0, 2) + N(0.5)),
     (f"restrict({NAMED_CHAIN}, (s = 2.0))", "(x = 1.0, y = 0.0)", -2 + 2 * N(1, 0, 2)),
+    ("restrict(iid(joint(x = Normal(0, 1), k = Poisson(2)), 2), table(k = [0, 0]))", "table(x = [1.0, 2.0])", N(1) + N(2) - 4),
     # Binned counts
     ("BinnedPoissonProcess([0, 1, inf], weighted(5, Normal(0, 1)))", "[2, 1]", log_counts([2, 1], 5 * np.diff(stats.norm.cdf([0, 1, np.inf])))),
     ("BinnedPoissonProcess([0, 1, 3], weighted(5, Poisson(1)))", "[2, 1]", log_counts([2, 1], 5 / math.e * np.array([1, 5 / 3]))),
@@ -180,7 +183,10 @@ SCALAR_LAWS = [
     "kchain(InverseGamma(3, 2), v -> Normal(1, sqrt(v)))",
     "locscale(StudentT(3), 1, -2)",
     "lawof(invlogit(a / 3))",
-    *(f"pushfwd({name}, Normal(0.2, 0.5))" for name in "exp expm1 invlogit invprobit atan sinh asinh tanh".split()),
+    *(
+        f"pushfwd({name}, Normal(0.2, 0.5))"
+        for name in ["exp", "expm1", "invlogit", "invprobit", "atan", "sinh", "asinh", "tanh"]
+    ),
     *(f"pushfwd({name}, Beta(2, 3))" for name in ("log", "log1p", "log10", "logit", "probit", "sqrt", "x -> x^-1.5")),
 ]
 
@@ -301,6 +307,7 @@ REFUSALS = [
     ("restrict(lawof((z = z, a = a)), (q = 1.0))", "(a = 1.0)", "`q`"),
     ("BinnedPoissonProcess((x = [0, 1]), Normal(0, 1))", "[1]", "edges"),
     ("normalize(truncate(Lebesgue(reals), posreals))", "0.5", "infinite mass"),
+    ("lawof(a * draw(Bernoulli(0.5)))", "0.5", "atom"),
     ("m -> Normal(m, 1)", "0.5", "kernel"),
 ]
 

@@ -1,5 +1,7 @@
 """Numerical integrals, and the derivatives of densities that need an integral or a sum."""
 
+# ruff: noqa: E501 (one case to a line)
+
 import math
 
 import jax
@@ -10,6 +12,10 @@ from scipy import integrate, special, stats
 
 import flatppl
 from flatppl import CompilationError, Integration
+from flatppl import program as P
+from flatppl.program import adaptive
+from flatppl.program.hessian import derivatives
+from flatppl.program.interpreter import Interpreter
 
 TIGHT = Integration(rtol=1e-10)
 
@@ -38,6 +44,7 @@ INTEGRALS = [
     ("truncate(kchain(Normal(0, 2), z -> Normal(z, 1)), interval(80, inf))", stats.norm.logsf(80, 0, 5**0.5)),
     ("weighted(v -> exp(v[1] * v[2]), Lebesgue(cartpow(unitinterval, 2)))", quad(lambda x: math.expm1(x) / x, 0, 1)),
     ("weighted((x, y) -> ifelse(y < x, x, 0), Lebesgue(cartprod(x = unitinterval, y = interval(0, 2))))", -math.log(3)),
+    ("weighted(x -> 1 + cos(x), VonMises(0, 2))", math.log(1 + special.i1(2) / special.i0(2))),
     # Failures
     ("weighted(x -> 1 / x, Lebesgue(interval(0, 1)))", math.nan),
     ("weighted(x -> 1 / x, Lebesgue(interval(1, inf)))", math.nan),
@@ -112,6 +119,26 @@ def test_derivatives_match_differences(name):
             np.testing.assert_allclose((above[0] - below[0]) / (2 * step), gradient[axis], rtol=1e-6, atol=1e-7)
             np.testing.assert_allclose((above[1] - below[1]) / (2 * step), hessian[axis], rtol=1e-6, atol=1e-7)
         assert np.isfinite(hessian).all()
+
+
+def test_an_integral_has_derivatives_without_jax():
+    p, x = P.variable("p", (2,)), P.variable("x")
+    rate, start = P.take(p, 0), P.take(p, 1)
+    value = adaptive.log_integral(-rate * x, x, start, P.constant(math.inf), 1e-10, 0.0, 128)
+    gradient, hessian = derivatives(value, p)
+    with np.errstate(all="ignore"):
+        results = Interpreter([p], [value, gradient, hessian.dense()]).run(np.array([2.0, 3.0]))
+    for result, expected in zip(results, (-6 - math.log(2), [-3.5, -2], [[0.25, -1], [-1, 0]]), strict=True):
+        np.testing.assert_allclose(result, expected, atol=1e-8)
+
+
+def test_an_empty_bin_forbids_counts():
+    source = """
+        a = elementof(reals)
+        counts = BinnedPoissonProcess([0, 1], weighted((x, c) -> c * exp(x), Lebesgue(unitinterval), a))
+        out = [logdensityof(counts, [0]), logdensityof(counts, [1])]
+    """
+    np.testing.assert_array_equal(evaluate(source, integration=TIGHT, a=0.0), [0, -math.inf])
 
 
 def test_single_precision_under_vmap():

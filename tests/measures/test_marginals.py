@@ -1,5 +1,7 @@
 """Hidden draws, against closed forms and explicit sums."""
 
+# ruff: noqa: E501 (one case to a line)
+
 import math
 
 import numpy as np
@@ -95,6 +97,8 @@ MARGINALS = [
         MVN(Y, [1, 0, 1], np.array([[2, 1, 3], [1, 3, 4], [3, 4, 7]]) + np.eye(3)),
     ),
     ("k ~ Bernoulli(0.3); z ~ Normal(k, 1 + k); y ~ Normal(z, 1)", "0.3", mixture([0.7, 0.3], N(0.3, [0, 1], [2**0.5, 5**0.5]))),
+    ("e ~ iid(Normal(0, 1), 3); m ~ Normal(0, 2); y = m .+ e", Y_TEXT, MVN(Y, None, 4 + np.eye(3))),
+    ("k ~ Bernoulli(0.3); e ~ Normal(0, 1); y = (1 + k) * e", "0.3", mixture([0.7, 0.3], N(0.3, 0, [1, 2]))),
     ("z ~ locscale(Normal(0, 1), 1, 2); y ~ Normal(z, 1)", "0.3", N(0.3, 1, 5**0.5)),
     ("z ~ LogNormal(0, 1); w ~ Cauchy(z, 1); x ~ Normal(0, 1); y = (a = x, b = 0 < 1)", "(a = 0.3, b = true)", N(0.3)),
     ("v ~ Cauchy.([1, 2, 3], 1); y = (a = v[3], b = exp(v[1]))", "(a = 0.0, b = 1.0)", stats.cauchy.logpdf([3, 1]).sum()),

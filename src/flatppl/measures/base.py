@@ -191,6 +191,10 @@ class Measure(Value):
         """A set that holds all the mass. Bounds that depend on other parts of the variate read them from `at`."""
         raise NotImplementedError
 
+    def span(self) -> Set:
+        """What an integral runs over: the support, or one period of it."""
+        return self.support()
+
     def terms(self, x: Value) -> list[Term]:
         """The log density at `x`, all constants included."""
         raise NotImplementedError
@@ -239,6 +243,11 @@ def log_mass_in(measure: Measure, region: Set) -> Node:
         with suppress(Refusal):
             return measure.log_mass_within(region)
     return _log_integral(measure, region)
+
+
+def range_of_integral(measure: Measure, support: Set) -> Set:
+    """`support`, cut to one period if the density of a scalar repeats."""
+    return measure.span() if isinstance(support, Box) and not support.shape else support
 
 
 def has_atoms_among_reals(measure: Measure) -> bool:

@@ -49,7 +49,7 @@ class JointChain(Network):
     name = "this chain"
 
     @property
-    def mass(self) -> Mass:  # type: ignore[override]
+    def mass(self) -> Mass:
         later = [factor.measure.mass for factor in self._free_trace.factors.values()][1:]
         return self.expression.first.mass if all(mass == Mass.NORMALIZED for mass in later) else Mass.UNKNOWN
 

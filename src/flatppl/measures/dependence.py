@@ -86,7 +86,7 @@ class Cellwise:
             self._owners = cells_read(summands, variable, np.arange(variable.size).reshape(variable.shape))
 
     def gather(self, index: int, values: P.Operand) -> Node:
-        """For each cell, the sum of `values`, which have the shape of that summand. The first gets what is no cell's."""
+        """For each cell, the sum of `values`, shaped like that summand. The first gets what is no cell's."""
         summand = self.summands[index]
         spread = P.broadcast(P.cast(values, Kind.REAL), summand.shape)
         if self.variable.size == 1:

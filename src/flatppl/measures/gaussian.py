@@ -75,8 +75,8 @@ def within_bounds(latent: Latent, terms: Sequence[Term]) -> Node:
     whole, peak, precision = _completed_square(z, summands)
     cells = Cells(z.shape)
     mean, sigma = (cells.enter_node(x) for x in (peak, 1 / P.sqrt(precision)))
-    ends = [x if not x.shape else cells.enter_node(P.broadcast(x, z.shape)) for x in (box.low, box.high)]
-    return whole + cells.lift_nodes([Distribution(Normal, (mean, sigma)).log_mass_within(interval(*ends))])[0]
+    low, high = [x if not x.shape else cells.enter_node(P.broadcast(x, z.shape)) for x in (box.low, box.high)]
+    return whole + cells.lift_nodes([Distribution(Normal, (mean, sigma)).log_mass_within(interval(low, high))])[0]
 
 
 def _whitened(term: Term, variables: Sequence[Node]) -> tuple[Node, Node]:

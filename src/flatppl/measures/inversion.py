@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -65,6 +65,8 @@ class Preimage:
     conditions: list[Node]
     #: Whether the map only shifts, and scales all elements alike.
     is_similarity: bool = True
+    #: What the variable is multiplied by on the way.
+    scales: list[Node] = field(default_factory=list)
 
 
 def _require_domain(argument: Node, bijection: Bijection, name: str, has_atoms: bool) -> None:
@@ -132,6 +134,7 @@ def invert(expression: Node, variable: Node, y: Node) -> Preimage:
             x = other - y if varying[0] else y + other
         elif op is P.mul:
             x, slope = y / other, P.log(P.absolute(other))
+            result.scales.append(other)
         elif op is P.div and varying == [0]:
             x, slope = y * other, -P.log(P.absolute(other))
         elif op is P.div:

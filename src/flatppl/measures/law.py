@@ -18,6 +18,7 @@ from flatppl.measures.base import (
     OnDraw,
     Term,
     has_atoms_among_reals,
+    range_of_integral,
     summed,
     without_latents,
 )
@@ -228,6 +229,7 @@ def _factor_terms(factor: Factor, hidden: Mapping[Node, ArraySet]) -> list[Term]
     own = measure.terms(value) or [Term(P.constant(0.0))]
     if not hidden:
         return own
+    support = range_of_integral(measure, support)
     pairs = zip(nodes_of(value), array_sets(support), strict=True) if _has_fixed_size(support) else ()
     latents = [Latent(getattr(node.op, "name", ""), node, part) for node, part in pairs if node in hidden]
     reals = [node for node in hidden if node.kind >= Kind.REAL]

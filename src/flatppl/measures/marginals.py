@@ -19,6 +19,7 @@ from flatppl.measures.base import (
     Term,
     has_atoms_among_reals,
     origin_of,
+    range_of_integral,
     reference_of,
     settled,
     summed,
@@ -174,9 +175,9 @@ def _numerically(settings: Integration, latents: Sequence[Latent], terms: Sequen
     if P.dependents(ends[:2], axes):  # the bounds of the outer integral cannot read the inner variable
         axes, ends = axes[::-1], ends[2:] + ends[:2]
     inner = adaptive.log_integral(
-        result, axes[1], *ends[2:], settings.rtol, 0.0 if settings.rtol else settings.atol, slots
+        result, axes[1], ends[2], ends[3], settings.rtol, 0.0 if settings.rtol else settings.atol, slots
     )
-    return adaptive.log_integral(inner, axes[0], *ends[:2], settings.rtol, settings.atol, slots)
+    return adaptive.log_integral(inner, axes[0], ends[0], ends[1], settings.rtol, settings.atol, slots)
 
 
 def _integrals(state: _Elimination) -> Iterator[Step]:
@@ -235,7 +236,9 @@ def log_integral(measure: Measure, region: Set | None) -> Node:
             raise Refusal(f"{what} has no closed form")
         x = own.support().template("the variate")
         support = own.support(x)
-        if bounds is not None:
+        if bounds is None:
+            support = range_of_integral(own, support)
+        else:
             bounds.conform(x, "a member of the region")
             if reference_of(support) != reference_of(support := intersection(support, bounds)):
                 raise Refusal(f"{what} has no density to integrate: the region has fewer dimensions")

@@ -27,6 +27,7 @@ from flatppl.values.cells import Cells
 from flatppl.values.data import (
     Fields,
     Record,
+    Table,
     Tensor,
     Value,
     concatenated,
@@ -202,6 +203,13 @@ class Product(Measure):
             pairs = zip(nodes_of(corner), nodes_of(cell), strict=True)
             own.append(with_nodes(cell, [_shared(array, one) for array, one in pairs]))
         return P.total(cells.lift_nodes([log_mass_in(self.each, _box_from(*own))])[0])
+
+    def unfold(self, draw: Draw, on_draw: OnDraw) -> Value:
+        """A table of independent fields is made of independent columns."""
+        if not isinstance(self.each, Joint) or self.each.names is None:
+            return on_draw(draw, self)
+        columns = zip(self.each.names, self.each.components, strict=True)
+        return Table({name: Product(self.cells, each).unfold(draw.part(name, name), on_draw) for name, each in columns})
 
     def _is_identical(self) -> bool:
         return not P.depends(self.each.log_density(self.each.support().template("")), self.cells.variables)

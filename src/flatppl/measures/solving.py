@@ -11,6 +11,7 @@ import numpy as np
 from flatppl import program as P
 from flatppl.errors import Refusal
 from flatppl.measures.base import Term
+from flatppl.measures.dependence import at
 from flatppl.measures.fundamental import indicator
 from flatppl.measures.inversion import invert
 from flatppl.program import Kind, Node
@@ -26,7 +27,7 @@ def _pieces(expression: Node, y: Node) -> list[Equation]:
     if isinstance(op, P.Concatenate):
         parts = [(part, op.pull_back(expression, y, index)) for index, part in enumerate(expression.args)]
     elif op == P.Take(0) and inner.op == P.Concatenate(0) and np.ndim(expression.args[1].value) == 1:
-        parts = [(P.take(inner, at), P.take(y, index)) for index, at in enumerate(expression.args[1].value)]
+        parts = [(P.take(inner, place), P.take(y, index)) for index, place in enumerate(expression.args[1].value)]
     elif isinstance(op, P.Reshape):
         parts = [(inner, P.reshape(y, inner.shape))]
     else:
@@ -88,7 +89,7 @@ def solve(
         return [source for source in P.variables([node]) if source in unknowns and source not in values]
 
     while pending:
-        node, y = pending.pop(min(range(len(pending)), key=lambda at: len(open_in(pending[at][0]))))
+        node, y = pending.pop(min(range(len(pending)), key=lambda index: len(open_in(pending[index][0]))))
         if not (candidates := open_in(node)):
             if node.kind >= Kind.REAL and P.depends(node, continuous):
                 raise Refusal(
@@ -96,13 +97,15 @@ def solve(
                 )
             conditions.append(P.equal(node, y))
             continue
-        variable = ([source for source in candidates if source in continuous] or candidates)[-1]
+        variable = max(reversed(candidates), key=lambda source: (source in continuous, source.size == node.size))
         if variable not in continuous and len(candidates) > 1:
             conditions.append(matches(node, y))  # the draws stay hidden, and are summed over
             continue
         if variable not in continuous and node.kind >= Kind.REAL and P.depends(node, continuous):
             raise Refusal("this law is singular: a discrete draw only shifts a part that another part determines")
         preimage = invert(node, variable, y)
+        if any(_can_vanish(scale, source) for scale in preimage.scales for source in open_in(scale)):
+            raise Refusal("a discrete factor can be zero, so this law has an atom beside its density")
         conditions += preimage.conditions
         values[variable] = preimage.value
         support = unknowns[variable]
@@ -124,6 +127,12 @@ def solve(
         values = dict(zip(values, P.substitute(list(values.values()), _typed(values)), strict=True))
     possible = reduce(P.logical_and, [P.all_of(c) for c in P.substitute(conditions, _typed(values))])
     return Solution(values, [Term(-volume) for volume in P.substitute(volumes, _typed(values))], possible)
+
+
+def _can_vanish(scale: Node, draw: Node) -> bool:
+    low, high = P.value_range(draw, declared=True)
+    values = [value for value in (0, 1) if low <= value <= high] if draw.kind < Kind.REAL else []
+    return any(P.value_range(at(scale, draw, value)) == (0, 0) for value in values)
 
 
 def nearest_integer(x: Node) -> Node:
@@ -164,7 +173,7 @@ def _ends(node: Node, supports: Mapping[Node, ArraySet]) -> list[Node]:
     images = [P.substitute([node], {inner: P.broadcast(end, inner.shape)})[0] for end in ends]
     if not rises and not falls:
         return widest if any(infinite) else [P.minimum(*images), P.maximum(*images)]
-    return [widest[side] if infinite[at] else images[at] for side, at in enumerate((0, 1) if rises else (1, 0))]
+    return [widest[side] if infinite[end] else images[end] for side, end in enumerate((0, 1) if rises else (1, 0))]
 
 
 def _image(node: Node, widest: ArraySet, supports: Mapping[Node, ArraySet]) -> ArraySet:

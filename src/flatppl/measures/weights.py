@@ -25,6 +25,9 @@ class Derived(Measure):
     def support(self, at: Value | None = None) -> Set:
         return self.base.support(at)
 
+    def span(self) -> Set:
+        return self.base.span() if type(self).support is Derived.support else self.support()
+
     def reference(self) -> tuple[object, ...]:
         return self.base.reference()
 

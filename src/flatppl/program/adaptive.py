@@ -18,22 +18,23 @@ from flatppl.program.breaks import segment_edges
 from flatppl.program.node import Kind, Node
 
 
-def _mirrored(half: Sequence[float], sign: float = 1.0) -> np.ndarray:
-    return np.array([*(sign * value for value in half[:-1]), *half[::-1]])
+def _mirrored(outer: Sequence[float], inner: Sequence[float], sign: float = 1.0) -> np.ndarray:
+    half = np.array([*outer, *inner])
+    return np.concatenate([sign * half[:-1], half[::-1]])
 
 
 # The nodes and weights on [0, 1].
 _NODES = 0.5 + 0.5 * _mirrored(
-    [0.9914553711208126, 0.9491079123427585, 0.8648644233597691, 0.7415311855993945]
-    + [0.5860872354676911, 0.4058451513773972, 0.20778495500789848, 0.0],
+    [0.9914553711208126, 0.9491079123427585, 0.8648644233597691, 0.7415311855993945],
+    [0.5860872354676911, 0.4058451513773972, 0.20778495500789848, 0.0],
     -1.0,
 )
 _KRONROD = 0.5 * _mirrored(
-    [0.022935322010529224, 0.06309209262997856, 0.10479001032225019, 0.14065325971552592]
-    + [0.1690047266392679, 0.19035057806478542, 0.20443294007529889, 0.20948214108472782]
+    [0.022935322010529224, 0.06309209262997856, 0.10479001032225019, 0.14065325971552592],
+    [0.1690047266392679, 0.19035057806478542, 0.20443294007529889, 0.20948214108472782],
 )
 _GAUSS = 0.5 * _mirrored(
-    [0.0, 0.1294849661688697, 0.0, 0.27970539148927664, 0.0, 0.3818300505051189, 0.0, 0.4179591836734694]
+    [0.0, 0.1294849661688697, 0.0, 0.27970539148927664], [0.0, 0.3818300505051189, 0.0, 0.4179591836734694]
 )
 #: A panel is also probed at its two ends, where its nodes would miss the flank of a narrow peak next door.
 _PROBED = np.array([0.0, *_NODES, 1.0])
@@ -45,6 +46,9 @@ _NEGLIGIBLE = 200.0
 _FAR = 30.0
 #: The columns of a slot. The log values at its nodes follow.
 _SEGMENT, _LEFT, _RIGHT, _VALUE, _ERROR, _LOGS = range(6)
+_EMPTY_SLOT = np.array([0.0, 0.0, 1.0, *[-np.inf] * (2 + _NODES.size)])
+#: How many panels one step may split.
+_SPLITS = 4
 
 
 def _log_total(xp: Any, logs: Any) -> Any:
@@ -67,7 +71,7 @@ class NodeSearch(P.Nested):
 
     @staticmethod
     def splits_at_once(slots: int) -> int:
-        return min(4, slots // 2)
+        return min(_SPLITS, slots // 2)
 
     def batch(self, node: Node, args: Sequence[Node], mapped: Sequence[bool], size: int) -> Node:
         inputs = zip(self.body.inputs, (True, True, *mapped[1:]), strict=True)
@@ -79,6 +83,9 @@ class NodeSearch(P.Nested):
     def loop(self, xp: Any, body: Callable[..., Sequence[Any]], *args: Any) -> Any:
         def step(carried: tuple[Any, Any]) -> tuple[Any, Any]:
             panels = self._split(xp, lambda segment, place: body(segment, place, *args[1:]), *carried)
+            if (room := self.slots - panels.shape[-2]) > 0:
+                empty = np.broadcast_to(_EMPTY_SLOT, (*panels.shape[:-2], min(room, _SPLITS), _EMPTY_SLOT.size))
+                panels = np.concatenate([panels, empty], -2)
             return self._ranked(xp, panels)
 
         carried = self._ranked(xp, self._first_panels(xp, args[0]))
@@ -95,8 +102,10 @@ class NodeSearch(P.Nested):
         """Equal parts of each segment, whose infinite error has them split and evaluated first."""
         count = occupied.shape[-1]
         parts = max(1, min(4 // count, self.slots // (4 * count)))
-        segment, part = np.divmod(np.arange(self.slots), parts)
-        table = np.full((self.slots, _LOGS + _NODES.size), -np.inf)
+        # NumPy adds slots as it needs them; JAX needs one shape throughout.
+        slots = min(self.slots, max(count * parts, _SPLITS) + _SPLITS) if xp is np else self.slots
+        segment, part = np.divmod(np.arange(slots), parts)
+        table = np.tile(_EMPTY_SLOT, (slots, 1))
         table[:, :_VALUE] = np.stack([np.minimum(segment, count - 1), part / parts, (part + 1) / parts], 1)
         pending = (occupied[..., np.minimum(segment, count - 1)] > 0) & (segment < count)
         is_error = np.arange(table.shape[1]) == _ERROR
@@ -145,7 +154,10 @@ class NodeSearch(P.Nested):
         best = logs.argmax(-1)[..., None]
         kept = logs > xp.take_along_axis(logs, best, -1) - _NEGLIGIBLE
         rows = [xp.where(kept, row, xp.take_along_axis(row, best, -1)) for row in (segment, place)]
-        return xp.stack([*rows, xp.where(converged[..., None], xp.where(kept, weight, 0.0), np.nan)], -2)
+        nodes = xp.stack([*rows, xp.where(converged[..., None], xp.where(kept, weight, 0.0), np.nan)], -2)
+        idle = nodes[..., :1] * _like(xp, np.array([[1], [1], [0]]), nodes)
+        missing = self.slots * _NODES.size - nodes.shape[-1]
+        return xp.concatenate([nodes, xp.broadcast_to(idle, (*idle.shape[:-1], missing))], -1)
 
 
 def _like(xp: Any, table: np.ndarray, array: Any) -> Any:
