@@ -14,7 +14,7 @@ from flatppl import limits
 from flatppl.api.places import Archive, ArchiveFile, DiskFile, Place
 from flatppl.api.units import Unit
 from flatppl.errors import CompilationError, Source
-from flatppl.graph.nodes import ModuleGraph, Node
+from flatppl.graph.nodes import ModuleGraph, Substitution
 from flatppl.graph.special_forms import build_module
 from flatppl.values.data import Value
 
@@ -145,7 +145,7 @@ class _Imports:
     chain: tuple[Unit, ...]
     loaded: _Loaded
 
-    def build(self, substitutions: Mapping[str, Node], constants: Mapping[str, Value]) -> ModuleGraph:
+    def build(self, substitutions: Mapping[str, Substitution], constants: Mapping[str, Value]) -> ModuleGraph:
         unit = self.chain[-1]
         source = Source(unit.name, unit.text, tuple(importer.name for importer in self.chain[:-1]))
         graph = build_module(source, self, substitutions, constants)
@@ -155,7 +155,7 @@ class _Imports:
     def read(self, path: str) -> bytes:
         return self.chain[-1].read(path, self.context._read)
 
-    def module(self, path: str, substitutions: Mapping[str, Node]) -> ModuleGraph:
+    def module(self, path: str, substitutions: Mapping[str, Substitution]) -> ModuleGraph:
         importer, loaded = self.chain[-1], self.loaded
         try:
             unit = importer.modules.get(path) or self.context._find(path, importer)
@@ -164,7 +164,8 @@ class _Imports:
         if unit in self.chain:
             names = " -> ".join(link.name for link in (*self.chain, unit))
             raise CompilationError(f"modules load one another in a cycle: {names}", stage="load")
-        if (key := (unit, frozenset(substitutions.items()))) not in loaded.graphs:
+        key = unit, frozenset((name, given.node) for name, given in substitutions.items())
+        if key not in loaded.graphs:
             loaded.characters += len(unit.text)
             for count, limit, what in (
                 (len(self.chain), limits.IMPORT_DEPTH, "levels of modules that load one another"),

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import posixpath
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
 from types import MappingProxyType
@@ -32,6 +34,18 @@ if TYPE_CHECKING:
     from flatppl.pyhf import PyhfView
 
 
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """A large model is many objects and no garbage, which the collector would walk again and again."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 class Module:
     """An immutable FlatPPL module. Make one with `flatppl` or `load`."""
 
@@ -43,8 +57,9 @@ class Module:
 
     @classmethod
     def _parse(cls, unit: Unit, context: Context, gradient: bool = False) -> Module:
-        module = cls(unit, context, build(unit, context), gradient)
-        _checked(module)
+        with _collector_paused():
+            module = cls(unit, context, build(unit, context), gradient)
+            _checked(module)
         return module
 
     def __reduce__(self) -> tuple[Any, ...]:

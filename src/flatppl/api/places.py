@@ -1,4 +1,4 @@
-"""Where a file is: on disk, in a ZIP bundle or in the cache of URLs. Paths in a model lead from one place to another."""
+"""Where a file is: on disk, in a ZIP bundle or in the cache of URLs. A path leads from one place to another."""
 
 from __future__ import annotations
 

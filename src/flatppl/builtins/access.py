@@ -20,6 +20,7 @@ from flatppl.values.data import (
     Text,
     Tuple,
     Value,
+    checked_shape,
     element,
     elements,
     known_integer,
@@ -50,6 +51,7 @@ class Axis(Value):
     name: str
     position: Node
     length: int | None = None
+    takes_nested_arrays = True
 
     def describe(self) -> str:
         return f"the axis `.{self.name}`"
@@ -72,6 +74,7 @@ def _gather(x: Node, index: Node, axis: int, origin: int) -> Node:
         )
     if not x.shape[axis] and index.size:
         raise CompilationError("an empty array has no element to select")
+    checked_shape(x.shape[:axis] + index.shape + x.shape[axis + 1 :])
     found, inside = P.take(x, index - origin, axis), labelled(inside, INDEX_OUT_OF_RANGE)
     return P.valid_if(P.reshape(inside, inside.shape + (1,) * (x.ndim - axis - 1) * bool(inside.shape)), found)
 
@@ -87,6 +90,8 @@ def _index_array(array: Tensor, selectors: Sequence[Value], origin: int) -> Tens
     for level, selector in zip(level_of, selectors, strict=False):
         rank = node.ndim
         if isinstance(selector, Axis):
+            if len(levels) > 1 and not selector.takes_nested_arrays:
+                raise CompilationError("a metric sum cannot index nested arrays; `rowstack` makes a matrix")
             node = selector.index(node, axis)
         elif selector is ONLY:
             if node.shape[axis] != 1:

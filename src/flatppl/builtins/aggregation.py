@@ -13,7 +13,7 @@ from flatppl.builtins.registry import BASE
 from flatppl.errors import CompilationError, quoted
 from flatppl.program import Kind, Node
 from flatppl.values.cells import Cells
-from flatppl.values.data import Value, numbers, tensor
+from flatppl.values.data import Value, checked_shape, numbers, tensor
 
 
 def _factors(node: Node) -> list[Node]:
@@ -34,9 +34,13 @@ def evaluate_over_axes(name: str, axes: Sequence[Axis], kept: int, body: Value) 
     cells = Cells(tuple(axis.length or 0 for axis in axes))
     for index, axis in enumerate(axes):
         cells.spread_along(index, axis.position, P.constant(np.arange(axis.length or 0)))
-    reduced = range(kept, len(axes))
+    reduced, factors = range(kept, len(axes)), _factors(cell) if name == "sum" else [cell]
+    checked_shape(cells.shape[:kept])
+    for factor in factors:
+        read = set(P.dependents([factor], [axis.position for axis in axes]))
+        checked_shape(tuple(axis.length or 0 for axis in axes if axis.position in read))
     if name == "sum" and axes:  # as a contraction, so that a matrix product never forms the whole grid
-        return P.contract(cells.lift_nodes(_factors(cell)), reduced)
+        return P.contract(cells.lift_nodes(factors), reduced)
     return REDUCTIONS[name].over(cells.lift_nodes([cell])[0], reduced)
 
 
@@ -51,6 +55,8 @@ def aggregate(reduction: Value, names: Sequence[str], kept: int, body: Callable[
 
 class _MarkedAxis(Axis):
     """An axis of `metricsum` as one occurrence writes it. A lower one reads arrays through the inverse metric."""
+
+    takes_nested_arrays = False
 
     def __init__(self, axis: Axis, size: int, lowering: Node | None) -> None:
         super().__init__(axis.name, axis.position, size)

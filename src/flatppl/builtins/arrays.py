@@ -170,6 +170,9 @@ def addaxes(A: Tensor, n_leading: int, n_trailing: int) -> Value:
 @builtin
 def blockdiagmat(mats: Value) -> Node:
     blocks = [numbers(block, "each element of `mats`", 2) for block in elements(mats)]
+    if not blocks:
+        raise CompilationError("`blockdiagmat` needs at least one matrix")
+    checked_shape(tuple(sum(block.shape[axis] for block in blocks) for axis in (0, 1)))
     width, start, rows = sum(block.shape[1] for block in blocks), 0, []
     for block in blocks:
         rows.append(P.scatter_add(block, start + np.arange(block.shape[1]), width, axis=1))

@@ -81,11 +81,13 @@ def lower_cholesky(A: Square) -> Node:
 
 @builtin
 def row_gram(A: Matrix) -> Node:
+    checked_shape(A.shape[:1] * 2)
     return P.matmul(A, P.adjoint(A))
 
 
 @builtin
 def col_gram(A: Matrix) -> Node:
+    checked_shape(A.shape[1:] * 2)
     return P.matmul(P.adjoint(A), A)
 
 

@@ -10,7 +10,7 @@ from flatppl.builtins.registry import Real, Scalar, builtin
 from flatppl.errors import CompilationError
 from flatppl.measures.base import Measure
 from flatppl.program import Kind, Node
-from flatppl.values.data import Tensor, Text, Value, tensor
+from flatppl.values.data import Tensor, Text, Value, checked_shape, tensor
 from flatppl.values.sets import Set
 
 
@@ -61,8 +61,10 @@ def mul(a: Value, b: Value) -> Value:
         return Tensor(a.node * b.node, array.levels, array.transposed)
     left, right = _role(a), _role(b)
     if (left, right) == ("column", "row"):
+        checked_shape(a.node.shape + b.node.shape)
         return tensor(P.expand(a.node) * b.node)
     if left in ("matrix", "row") and right in ("matrix", "column") and a.node.shape[-1] == b.node.shape[0]:
+        checked_shape(a.node.shape[:-1] + b.node.shape[1:])
         return replace(tensor(P.matmul(a.node, b.node)), transposed=(left, right) == ("row", "matrix"))
     raise _refusal("*", a, b)
 

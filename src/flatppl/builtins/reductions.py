@@ -38,7 +38,7 @@ def _variance(x: Node, axes: Axes) -> Node:
 def _quantile(x: Node, axes: Axes, p: P.Operand) -> Node:
     last = _count(x, axes) - 1
     values = P.sort(P.to_last(P.cast(x, Kind.REAL), axes))
-    position = last * P.cast(p, Kind.REAL)
+    position = last * P.where((P.constant(p) >= 0) & (P.constant(p) <= 1), P.cast(p, Kind.REAL), 0.0)
     below = P.floor(position)
     low, high, t = P.take(values, below, -1), P.take(values, P.minimum(below + 1, last), -1), position - below
     between = P.where(P.isfinite(high) | (t > 0), (1 - t) * low + t * high, low)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any, TypeAlias, TypeVar
 
@@ -119,7 +120,7 @@ class Library(dict[str, Value]):
         return function
 
     def add(self, name: str, function: Callable[..., Any], inputs: tuple[str, ...] | None = None) -> None:
-        self[name] = wrap(name, function, inputs)
+        self[name] = replace(wrap(name, function, inputs), implementation=function)
 
 
 BASE = Library()

@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from functools import reduce
+from importlib import import_module
+from typing import Any
 
 import numpy as np
 
@@ -41,6 +43,16 @@ def _to_integer(x: Node, rounding: P.Elementwise) -> Node:
     if x.shape == () and x.value is not None and not fits.value:
         raise CompilationError(f"{x.value} cannot be converted to an integer")
     return P.checked(labelled(fits, "a real is too wide for conversion to an integer"), whole)
+
+
+def _from_parts(xp: Any, re: Any, im: Any) -> Any:
+    """Unlike `re + 1j * im`, it keeps an infinite part out of the other."""
+    if xp is not np:
+        return import_module("jax.lax").complex(*xp.broadcast_arrays(re, im))
+    return np.stack(np.broadcast_arrays(re, im), -1).view(complex)[..., 0][()]
+
+
+_complex = P.Elementwise("complex", _from_parts, lambda re, im, z: (NotImplemented,) * 2, result=Kind.COMPLEX)
 
 
 def _modulus(x: Node) -> Node:
@@ -140,7 +152,7 @@ def integer(x: Real) -> Node:
 
 @builtin
 def complex_(re: Real, im: Real) -> Node:
-    return re + 1j * im
+    return _complex(re, im)
 
 
 @builtin

@@ -13,7 +13,7 @@ from flatppl.builtins import BASE
 from flatppl.builtins.registry import Library
 from flatppl.errors import CompilationError, Source, Span, quoted, suggestion
 from flatppl.graph import nodes as graph
-from flatppl.graph.nodes import ModuleGraph, Node, Phase
+from flatppl.graph.nodes import ModuleGraph, Node, Phase, Substitution
 from flatppl.graph.versions import LANGUAGE_VERSION, require_version
 from flatppl.syntax import tree
 from flatppl.syntax.parser import parse
@@ -31,7 +31,7 @@ class Files(Protocol):
 
     def read(self, path: str) -> bytes: ...
 
-    def module(self, path: str, substitutions: Mapping[str, Node]) -> ModuleGraph: ...
+    def module(self, path: str, substitutions: Mapping[str, Substitution]) -> ModuleGraph: ...
 
 
 class Scope:
@@ -62,7 +62,7 @@ SPECIAL_FORMS: dict[str, Callable[[Builder, tree.Call], Node | Namespace]] = {}
 
 class Builder:
     def __init__(
-        self, source: Source, files: Files, substitutions: Mapping[str, Node], constants: Mapping[str, Value]
+        self, source: Source, files: Files, substitutions: Mapping[str, Substitution], constants: Mapping[str, Value]
     ) -> None:
         self.files, self.substitutions, self.constants = files, substitutions, constants
         self._builtins: dict[str, Node] = {}
@@ -136,15 +136,15 @@ class Builder:
                 self.module.bindings[name] = node
 
     def _substituted(self, name: str, declared: Node | None) -> Node:
-        given = self.substitutions[name]
+        given, span = self.substitutions[name]
         if not isinstance(declared, graph.Parameter | graph.External):
             raise CompilationError(
-                f"`{name}` of the loaded module is no `external` or `elementof`, so it cannot be replaced", given.span
+                f"`{name}` of the loaded module is no `external` or `elementof`, so it cannot be replaced", span
             )
         if given.phase != declared.phase:
             wanted = "a fixed value" if declared.phase == Phase.FIXED else "a parameter, not a constant or a draw"
-            raise CompilationError(f"`{name}` of the loaded module must be replaced by {wanted}", given.span)
-        node: Node = graph.Substitute(given.span, (given, *declared.args), name=name)
+            raise CompilationError(f"`{name}` of the loaded module must be replaced by {wanted}", span)
+        node: Node = graph.Substitute(span, (given, *declared.args), name=name)
         if isinstance(given, graph.Parameter):  # it keeps its identity, so that both modules can reify over it
             self.module.unnamed.append(node)
             node = given

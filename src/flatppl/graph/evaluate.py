@@ -15,7 +15,7 @@ from flatppl.graph.nodes import Body, ModuleGraph, Node
 from flatppl.graph.spellings import LAW_OF_MEASURE, todays_spelling
 from flatppl.graph.work import Sizes, too_much_work
 from flatppl.measures import law
-from flatppl.measures.base import Measure, Origin, require_probability
+from flatppl.measures.base import Mass, Measure, Origin, require_probability
 from flatppl.measures.family import Distribution
 from flatppl.measures.likelihood import Likelihood
 from flatppl.values.data import Text, Tuple, Value, expect, is_data, nodes_of, tensor
@@ -45,6 +45,7 @@ class Evaluator:
         self.sources: dict[object, Node] = {}
         self._outdated: dict[Span, str] = {}
         self._sizes = Sizes()
+        self._valid: set[tuple[object, ...]] = set()
         self._depth = self._operations = 0  # of the outermost call that is running
 
     def __call__(self, root: Node) -> Value:
@@ -70,8 +71,11 @@ class Evaluator:
         if isinstance(node, _LEAVES):
             self.sources.update(dict.fromkeys(nodes_of(value), node))
         if isinstance(value, Distribution):
-            with node.span:
-                value.refuse_if_invalid()
+            known = (value.family, *(x if x.value is not None else None for x in value.parameters))
+            if known not in self._valid:  # only known parameters can be at fault, and large models repeat them
+                with node.span:
+                    value.refuse_if_invalid()
+                self._valid.add(known)
 
     def check(self, module: ModuleGraph) -> None:
         """Raises the first static error in a module, and notes its older spellings.
@@ -146,15 +150,16 @@ class Evaluator:
         match node:
             case graph.Builtin():
                 return expect(node.value, Value, "a built-in")
-            case graph.Literal(value=Value()):
-                return expect(node.value, Value, "a bound value")
-            case graph.Literal():
-                return Text(node.value) if isinstance(node.value, str) else tensor(node.value)
+            case graph.Literal(value=content):
+                if isinstance(content, Value):
+                    return content
+                return Text(content) if isinstance(content, str) else tensor(content)
             case graph.Parameter() | graph.External():
                 return expect(args[0], Set, "the argument").template(node.name)
             case graph.Draw():
                 measure = expect(args[0], Measure, "what is drawn from")
-                require_probability(measure, "a draw")
+                as_written = measure.mass != Mass.NORMALIZED and node.written is not None and self.try_to(node.written)
+                require_probability(as_written if isinstance(as_written, Measure) else measure, "a draw")
                 return on_draw(_draw(node), measure)
             case graph.Function():
                 return self._function(node, args)

@@ -97,8 +97,12 @@ class LoadData(Node):
     read: Callable[[str], bytes]
 
 
+@dataclass(eq=False, slots=True)
 class Draw(Node):
     """`draw`; its argument is the measure."""
+
+    #: That argument before any boundary was cut, in which parameters still have their declared sets.
+    written: Node | None = None
 
 
 class Substitute(Node):
@@ -175,6 +179,13 @@ def ancestors(roots: Iterable[Node], parents: Callable[[Node], Sequence[Node]] =
                 seen.add(parent)
                 pending.append(parent)
     return sorted(seen, key=attrgetter("serial"))
+
+
+class Substitution(NamedTuple):
+    """A keyword of `load_module`: its value, and where that is written."""
+
+    node: Node
+    span: Span
 
 
 class Load(NamedTuple):

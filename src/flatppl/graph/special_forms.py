@@ -11,7 +11,7 @@ from flatppl.errors import CompilationError, Source, quoted
 from flatppl.graph import nodes as graph
 from flatppl.graph import reify
 from flatppl.graph.builder import PLACEHOLDER, SPECIAL_FORMS, Axes, Builder, Files, Namespace, Scope
-from flatppl.graph.nodes import ModuleGraph, Node, Phase
+from flatppl.graph.nodes import ModuleGraph, Node, Phase, Substitution
 from flatppl.graph.versions import require_version
 from flatppl.syntax import tree
 from flatppl.values.data import Value
@@ -20,7 +20,7 @@ Form = Callable[[Builder, tree.Call], Node | Namespace]
 
 
 def build_module(
-    source: Source, files: Files, substitutions: Mapping[str, Node], constants: Mapping[str, Value]
+    source: Source, files: Files, substitutions: Mapping[str, Substitution], constants: Mapping[str, Value]
 ) -> ModuleGraph:
     """The graph of a module, with some of its inputs replaced by nodes of the module that loads it, or by values."""
     return Builder(source, files, substitutions, constants).build()
@@ -52,6 +52,8 @@ def _leaf(builder: Builder, call: tree.Call) -> Node:
         raise CompilationError("the set of an input cannot depend on a draw or on a function's argument")
     if isinstance(node, graph.Parameter):
         builder.own_parameters.add(node)
+    if isinstance(node, graph.Draw) and not argument.free:
+        node.written = argument
     return node
 
 
@@ -200,7 +202,8 @@ def _load_module(builder: Builder, call: tree.Call) -> Namespace:
     if len(call.args) != 1:
         raise CompilationError("`load_module` takes a path, and then inputs to replace by keyword")
     path = builder.text(builder.node(call.args[0]), "the path of a module")
-    module = builder.files.module(path, {name: builder.node(value) for name, value in call.keywords.items()})
+    substitutions = {name: Substitution(builder.node(value), value.span) for name, value in call.keywords.items()}
+    module = builder.files.module(path, substitutions)
     builder.module.loads.append(graph.Load(call.args[0].span.start, call.args[0].span.end, path, True))
     builder.module.loaded.append(module)
     return module

@@ -16,7 +16,7 @@ def todays_spelling(builtin: str | None, args: Sequence[Value], keywords: Sequen
     if builtin == "rand" and not keywords and len(args) == 2 and isinstance(args[1], Measure | Function):
         return "`rand(state, M)` has its arguments in the older order; write `rand(M, state)`"
     if builtin == "ksuperpose" and len(args) == 2:
-        return "`ksuperpose(K, weights)(...)` is curried; write the operands in the same call: `ksuperpose(K, weights, ...)`"
+        return "`ksuperpose(K, weights)(...)` is curried; write `ksuperpose(K, weights, ...)` as one call"
     return None
 
 

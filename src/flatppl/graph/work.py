@@ -12,7 +12,7 @@ from flatppl import limits
 from flatppl.errors import CompilationError
 from flatppl.graph import nodes as graph
 from flatppl.measures.likelihood import Likelihood
-from flatppl.values.data import Fields, Items, Tensor, Text, Tuple, Value, is_data
+from flatppl.values.data import Fields, Items, Tensor, Tuple, Value, is_data
 
 
 def too_much_work() -> CompilationError:
@@ -29,14 +29,14 @@ class Sizes:
         self._known: dict[Value, tuple[int, int]] = {}
 
     def record(self, node: graph.Node, args: Sequence[Value], result: Value) -> None:
-        if isinstance(result, Tensor | Text) or result in self._known:
+        if type(result) is Tensor or result in self._known:
             return
         own = 1
         parts: Iterable[Value] = args
-        if isinstance(result, Fields | Tuple | Items):
+        if isinstance(result, (Fields, Tuple, Items)):
             parts = result.fields.values() if isinstance(result, Fields) else result.items
             own = len(parts)  # type: ignore[arg-type]
-        elif isinstance(node, graph.Function | graph.Law):
+        elif isinstance(node, (graph.Function, graph.Law)):
             captured = {capture: value for capture, value in zip(node.args, args, strict=True) if not is_data(value)}
             own = len(node.body.nodes)
             parts = [captured[arg] for inner in node.body.nodes for arg in inner.args if arg in captured]

@@ -91,7 +91,7 @@ def any_of(x: Node, axes: Axes = None) -> Node:
 
 
 def all_of(x: Node, axes: Axes = None) -> Node:
-    return ~any_of(~x, axes)
+    return ~any_of(~x, axes) if x.shape or x.kind != Kind.BOOL else x
 
 
 def product(x: Node, axes: Axes = None) -> Node:

@@ -28,6 +28,7 @@ _BINARY = {
     for dot in ("", ".")
 }
 _PREFIX = {"-": "neg", "!": "lnot", ".-": "neg", ".!": "lnot"}
+_AFTER_ATOM = frozenset({"(", "[", ".", "^", ".^"})
 _RESERVED = ("in", "true", "false", "all", "only")
 
 
@@ -198,8 +199,8 @@ class _Parser:
         return value
 
     def binary(self, lowest: int) -> tree.Expression:
-        start, value = self.start(), self.prefix()
-        while self.peek() in _BINARY and (level := _BINARY[self.peek()][0]) >= lowest:
+        start, value = self.tokens[self.at].start, self.prefix()
+        while (operator := _BINARY.get(self.tokens[self.at].kind)) and (level := operator[0]) >= lowest:
             links: list[tree.Link] = []
             while self.peek() in _BINARY and _BINARY[self.peek()][0] == level:
                 _, function, dotted = _BINARY[self.peek()]
@@ -211,14 +212,17 @@ class _Parser:
         return value
 
     def prefix(self) -> tree.Expression:
-        start, depth, kind = self.start(), self.depth, self.peek()
+        (kind, _, start, _), depth = self.tokens[self.at], self.depth
         value: tree.Expression
         if kind in _PREFIX:
             self.advance()
             self.deepen()
             value = self.builtin(_PREFIX[kind], start, [self.prefix()], kind[0] == ".")
         else:
-            value = self.suffixes(start, self.atom())
+            value = self.atom()
+            if self.tokens[self.at].kind not in _AFTER_ATOM:
+                return value
+            value = self.suffixes(start, value)
             if self.peek() in ("^", ".^"):
                 dotted = self.advance().kind == ".^"
                 self.deepen()

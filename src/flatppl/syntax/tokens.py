@@ -108,10 +108,10 @@ def tokenize(source: Source) -> list[Token]:
 
 def _number(source: Source, start: int, end: int) -> int | float:
     text = source.text[start:end]
-    if re.match(r"\w", source.text[end : end + 1]):
+    if (after := source.text[end : end + 1]).isalnum() or after == "_":
         raise syntax_error("malformed number", source, start, end + 1)
     hexadecimal = text[:2] in ("0x", "0X")
-    if not hexadecimal and re.search("[.eE]", text):
+    if not hexadecimal and not text.replace("_", "").isdigit():
         return float(text)
     if len(text) > 100 or (value := int(text, 16 if hexadecimal else 10)) >= 2**63:
         raise syntax_error("this integer does not fit in 64 bits; write it as a real", source, start, end)

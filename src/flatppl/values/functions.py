@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from flatppl.errors import CompilationError, quoted, suggestion
 from flatppl.values.data import Fields, Items, Table, Tensor, Tuple, Value, length_of
@@ -30,6 +30,8 @@ class Function(Value):
     optional: int = 0
     #: The set that an input ranges over, where the model says.
     domain: Callable[[str], Set | None] = _no_domain
+    #: For a built-in, the Python function whose annotations the reference page lists.
+    implementation: Callable[..., object] | None = field(default=None, kw_only=True)
 
     def describe(self) -> str:
         return "a function or kernel"
