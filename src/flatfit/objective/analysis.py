@@ -62,7 +62,7 @@ class _Bends:
             return self(args[0]) & self(args[1]).times(_MINUS)
         if op is P.neg:
             return self(args[0]).times(_MINUS)
-        if (op is P.mul or isinstance(op, P.Matmul)) and any(fixed):
+        if (op in (P.mul, P.times_log) or isinstance(op, P.Matmul)) and any(fixed):
             inner, factor = args[fixed[0]], args[fixed[1]]
             return self(inner) if self(inner) == Bend.AFFINE else self(inner).times(factor)
         if op is P.div and fixed[1]:

@@ -8,11 +8,12 @@ from typing import Literal
 import numpy as np
 
 from flatfit.objective.base import Array, Box, Objective
+from flatfit.objective.structure import DENSE
 from flatfit.problems import Problem
 from flatfit.solver import errors, kinks, probes
 from flatfit.solver.newton import Solution, Status, climb
 
-Cause = Literal["on_end", "ridge", "pole", "asymptote", "corner", "no_curvature", "twin", "unfinished"]
+Cause = Literal["on_end", "ridge", "pole", "asymptote", "corner", "no_curvature", "twin", "rounding", "unfinished"]
 MOST_STEPS = 2000
 _MOST_RESTARTS = 6
 
@@ -45,8 +46,9 @@ def _maximum(
     """The errors of the coordinates in `causes` become NaN."""
     troubled = np.any([np.zeros(x.size, bool), *causes.values()], axis=0)
     covariance = errors.without(covariance, troubled)
-    on_end = errors.on_ends(x, box, end.moving[0], covariance) & ~troubled | causes.pop("on_end", False)
-    limit = np.where(on_end, errors.nearest_end(x, box), x if limit is None else limit)
+    reached = errors.on_ends(x, box, end.moving[0], covariance) & ~troubled
+    on_end = reached | causes.pop("on_end", False)
+    limit = np.where(reached, errors.nearest_end(x, box), x if limit is None else limit)
     found = {name: mask for name, mask in {"on_end": on_end, **causes}.items() if mask.any()}
     return Maximum(x, value, covariance, limit, found, end)  # type: ignore[arg-type]
 
@@ -68,78 +70,111 @@ def _without_maximum(box: Box, end: Solution, cause: str, which: Array, limit: A
     return Maximum(end.x[0], np.inf, nothing, limit, {cause: which}, end)  # type: ignore[dict-item]
 
 
-def _from_profiles(objective: Objective, box: Box, end: Solution) -> Maximum | Array:
+def _from_profiles(objective: Objective, box: Box, end: Solution, noise: float) -> Maximum | Array:
     """The verdict of profiles along the doubtful coordinates, or a higher point that they have met."""
-    x, doubtful = end.x[0], probes.suspects(objective, end)
-    seen = probes.profiles(objective, box, end, doubtful)
-    gain = seen.best_value - end.value[0]
-    if gain > 10 * probes.noise_of(end.value[0]) and (end.status[0] == Status.IRREGULAR or not seen.rising.any()):
+    x, curvature = end.x[0], objective.structure.dense(end.curvature[0])
+    doubtful, heading = probes.suspects(objective, end), probes.headings(box, end)
+    seen = probes.profiles(objective, box, end, doubtful, noise)
+    has_ended = end.status[0] == Status.IRREGULAR
+    if seen.best_value > end.value[0] + 10 * noise and (has_ended or not seen.rising.any()):
         return seen.best
-    level = np.isinf(seen.level_for)
-    one_sided = level.sum(axis=1) == 1
-    below = np.where(one_sided[:, None], seen.lower[np.arange(len(level)), level[:, 0].astype(int)], np.nan)
-    runs_off = one_sided & (seen.rising.any(axis=1) | probes.is_asymptote(objective, box, below))
-    if end.status[0] != Status.IRREGULAR and not runs_off.any():
-        return _unfinished(box, end)
-    ends = np.where(level[:, 0], box.low[seen.indices], box.high[seen.indices])
-    is_long = seen.level_for.max(axis=1) > 30 * probes.conditional_errors(objective, end)[seen.indices]
-    curvature = objective.structure.dense(end.curvature[0])
-    values, axes = errors.principal_axes(curvature, end.moving[0])
-    is_singular = (np.abs(axes[:, values < 1e-7]).T * np.sqrt(np.abs(curvature.diagonal())) > 1e-3).any(axis=0) | (
-        curvature.diagonal() == 0
-    )
-    is_ridge = ~runs_off & (level.any(axis=1) | (is_long & is_singular[seen.indices]))
 
     def mask(rows: Array) -> Array:
         """The coordinates that were not profiled share the verdict of the likeliest one."""
         return np.isin(np.arange(x.size), [*seen.indices[rows], *(doubtful[len(rows) :] if rows[:1].any() else [])])
 
-    causes = {
-        "ridge": mask(is_ridge),
-        "asymptote": mask(runs_off & np.isinf(ends)),
-        "on_end": mask(runs_off & np.isfinite(ends)),
-    }
-    if not any(which.any() for which in causes.values()):
-        wide = (
-            seen.level_for.min(axis=1)
-            < 1e-3 * np.sqrt(np.abs(errors.pseudo_inverse(curvature, end.moving[0]).diagonal()))[seen.indices]
-        )
-        flat_topped = mask(wide | is_singular[seen.indices])
+    level = np.isinf(seen.level_for)
+    one_sided = (level.sum(axis=1) == 1) & (heading[seen.indices] == 0)
+    below = np.where(one_sided[:, None], seen.lower[np.arange(len(level)), level[:, 0].astype(int)], np.nan)
+    slides = one_sided & (seen.rising.any(axis=1) | probes.is_asymptote(objective, box, below))
+    heading[seen.indices[slides]] = np.where(level[slides, 0], -1, 1)
+    if not has_ended and not heading.any():
+        return _unfinished(box, end)
+    in_flat_directions = errors.in_flat_directions(curvature, end.moving[0])
+    is_singular = in_flat_directions[seen.indices]
+    is_long = seen.level_for.max(axis=1) > 30 * probes.conditional_errors(objective, end)[seen.indices]
+    ridge = mask(level.any(axis=1) | (is_long & is_singular)) & (heading == 0)
+    # No curvature at all, and yet a fall on both sides: a level stretch between two kinks or jumps.
+    corner = mask(~level.any(axis=1)) & (curvature.diagonal() == 0)
+    ridge = (ridge | (in_flat_directions & ridge.any() & (heading == 0))) & ~corner
+    if not (ridge.any() or heading.any() or corner.any()):
+        # A profile that falls long before the curvature says it should belongs to a flat top.
+        spread = np.sqrt(errors.pseudo_inverse(curvature, end.moving[0]).diagonal())[seen.indices]
+        flat_topped = mask(is_singular | (seen.level_for.min(axis=1) < 1e-3 * spread))
         return _irregular(box, end, curvature, no_curvature=flat_topped) if flat_topped.any() else _unfinished(box, end)
-    limit = np.where(causes["ridge"], np.nan, x)
-    limit[causes["asymptote"]] = np.copysign(np.inf, x - end.start[0])[causes["asymptote"]]
-    limit[seen.indices[runs_off]] = ends[runs_off]
-    return _irregular(box, end, curvature, limit, **causes)
+    limit = np.where(heading == 0, np.where(ridge, np.nan, x), np.where(heading > 0, box.high, box.low))
+    causes = {"asymptote": np.isinf(limit), "on_end": (heading != 0) & np.isfinite(limit)}
+    return _irregular(box, end, curvature, limit, ridge=ridge, corner=corner, **causes)
+
+
+def _if_regular(objective: Objective, box: Box, end: Solution) -> Maximum | None:
+    """A converged climb is regular, unless it is very ill-conditioned or on a ridge that runs into an end of the box."""
+    x, value = end.x[0], float(end.value[0])
+    push = np.abs(end.gradient[0]) * probes.conditional_errors(objective, end)
+    if (barely_pressed := box.free & ~end.moving[0] & (push < 1e-5)).any():
+        end.moving[0] |= barely_pressed
+        if not objective.structure.factor(end.curvature, end.moving).ok[0]:
+            return None
+    curvature = objective.structure.dense(end.curvature[0])
+    covariance = errors.covariances(curvature[None], box.free, end.moving)[0]
+    ratios = np.nan_to_num(curvature.diagonal() * covariance.diagonal())
+    if ratios.max() > errors.ILL_CONDITIONED:
+        return None
+    if ratios.max() > errors.DOUBTFUL and not errors.is_confirmed(objective, box, x, value, covariance, ratios.argmax()):
+        return None
+    return _maximum(box, end, x, value, covariance)
+
+
+def _if_divergent(objective: Objective, box: Box, end: Solution) -> Maximum | None:
+    x = end.x[0]
+    if (poles := probes.singular_coordinates(objective, box, end)).any():
+        near_end = np.minimum(x - box.low, box.high - x) < 1e-6 * np.abs(end.start[0] - x)
+        poles = poles & near_end if (poles & near_end).any() else poles
+        return _without_maximum(box, end, "pole", poles, np.where(near_end, errors.nearest_end(x, box), x))
+    far = np.abs(x) > 1e30 * (1 + np.abs(end.start[0]))
+    return (
+        _without_maximum(box, end, "asymptote", far, np.copysign(np.inf, x))
+        if far.any() and end.value[0] > 50
+        else None
+    )
+
+
+def _if_narrow(objective: Objective, box: Box, end: Solution, noise: float) -> Maximum | None:
+    """A maximum that only rounding keeps the solver from settling on."""
+    curvature, moving = objective.structure.dense(end.curvature[0]), end.moving[0]
+    if not moving.any():
+        return None
+    values, axes = errors.principal_axes(curvature, moving)
+    if values[0] < 1e2 / errors.ILL_CONDITIONED and (better := errors.whitened(objective, box, end)) is not None:
+        return _maximum(box, end, *better[:2], errors.without(better[2], box.free & ~moving))
+    if noise > 1e-6 and values[0] > 1e-13 and np.sum(np.square(end.gradient[0] @ axes) / values) < 100 * noise:
+        covariance = errors.covariances(curvature[None], box.free, end.moving)[0]
+        return _maximum(box, end, end.x[0], float(end.value[0]), covariance, rounding=box.free & (noise > 1e-3))
+    return None
 
 
 def _verdict(objective: Objective, box: Box, end: Solution) -> Maximum | Array:
     """What the end of a climb is, or else a higher point to go on from."""
-    x, status, curvature = end.x[0], end.status[0], objective.structure.dense(end.curvature[0])
-    if status == Status.CONVERGED:
-        covariance = errors.covariances(curvature[None], box.free, end.moving)[0]
-        if errors.inflation(curvature, covariance) < errors.ILL_CONDITIONED:
-            return _maximum(box, end, x, float(end.value[0]), covariance)
-        end.status[0] = status = Status.IRREGULAR
-    elif status == Status.IRREGULAR:
-        if (higher := probes.way_up(objective, box, end)) is not None:
-            return higher
-    elif (poles := probes.singular_coordinates(objective, box, end)).any():
-        near_end = np.minimum(x - box.low, box.high - x) < 1e-6 * np.abs(end.start[0] - x)
-        poles = poles & near_end if (poles & near_end).any() else poles
-        return _without_maximum(box, end, "pole", poles, np.where(near_end, errors.nearest_end(x, box), x))
-    elif (far := np.abs(x) > 1e30 * (1 + np.abs(end.start[0]))).any() and end.value[0] > 50:
-        return _without_maximum(box, end, "asymptote", far, np.copysign(np.inf, x))
-    if end.moving[0].any() and errors.principal_axes(curvature, end.moving[0])[0][0] < 1e2 / errors.ILL_CONDITIONED:
-        if (better := errors.whitened(objective, box, end)) is not None:
-            return _maximum(box, end, *better[:2], errors.without(better[2], box.free & ~end.moving[0]))
-    if (found := kinks.corner(objective, box, end)) is not None:
-        if found.sharp.any():
-            covariance = errors.without(found.covariance, box.free & (found.covariance.diagonal() == 0))
-            end.moving[0] = box.free & (np.minimum(found.x - box.low, box.high - found.x) > 0)
-            return _maximum(box, end, found.x, found.value, covariance, corner=found.sharp)
-        if found.value > end.value[0] + probes.noise_of(found.value):
-            return found.x
-    return _from_profiles(objective, box, end)
+    if end.converged[0]:
+        if (found := _if_regular(objective, box, end)) is not None:
+            return found
+        end.status[0] = Status.IRREGULAR
+    if end.status[0] != Status.IRREGULAR and (found := _if_divergent(objective, box, end)) is not None:
+        return found
+    noise = probes.noise_of(objective, box, end)
+    if (found := _if_narrow(objective, box, end, noise)) is not None:
+        return found
+    if end.status[0] == Status.IRREGULAR and (higher := probes.way_up(objective, box, end, noise)) is not None:
+        return higher
+    is_blocked = end.status[0] != Status.IRREGULAR and not probes.headings(box, end).any()
+    if is_blocked and (corner := kinks.corner(objective, box, end, noise)) is not None:
+        if corner.sharp.any():
+            end.moving[0] = box.free & (np.minimum(corner.x - box.low, box.high - corner.x) > 0)
+            covariance = errors.without(corner.covariance, box.free & (corner.covariance.diagonal() == 0))
+            return _maximum(box, end, corner.x, corner.value, covariance, corner=corner.sharp)
+        if corner.value > end.value[0] + noise:
+            return corner.x
+    return _from_profiles(objective, box, end, noise)
 
 
 def diagnose(objective: Objective, box: Box, end: Solution) -> Maximum:

@@ -8,7 +8,9 @@ from flatfit.objective.base import Array, Box, Objective
 from flatfit.objective.structure import DENSE, unit_scales
 from flatfit.solver.newton import Solution, climb
 
-#: Past this ratio of a variance to the conditional one, the Hessian's own rounding shows in the errors.
+#: Past this ratio of a variance to the conditional one, what is left of the slope on a ridge could pass for curvature.
+DOUBTFUL = 1e6
+#: Past this ratio, the Hessian's own rounding shows in the errors.
 ILL_CONDITIONED = 1e10
 #: Past this ratio, rounding in the data's last digits could make the curvature up.
 _HOPELESS = 1e22
@@ -62,11 +64,30 @@ def principal_axes(curvature: Array, among: Array) -> tuple[Array, Array]:
     return values, axes
 
 
+def in_flat_directions(curvature: Array, among: Array) -> Array:
+    """The coordinates that take part in a direction without curvature."""
+    values, axes = principal_axes(curvature, among)
+    shares = np.abs(axes[:, values < 1e-7]).T * np.sqrt(np.abs(curvature.diagonal()))
+    return np.asarray((shares > 1e-3).any(axis=0) | (among & (curvature.diagonal() == 0)))
+
+
 def pseudo_inverse(curvature: Array, among: Array) -> Array:
     """The covariance of what is determined, where some directions are flat."""
     values, axes = principal_axes(curvature, among)
     kept = values > 1e-8
     return np.asarray((axes[:, kept] / values[kept]) @ axes[:, kept].T)
+
+
+def is_confirmed(objective: Objective, box: Box, x: Array, value: float, covariance: Array, index: int) -> bool:
+    """Whether the profile of a coordinate falls, a twentieth of an error away, about as the covariance says."""
+    step = 0.05 * covariance[index] / np.sqrt(covariance[index, index])
+    starts = x + np.nan_to_num(step) * np.array([[-1.0], [1.0]])
+    starts = starts[box.contains(starts)[:, index]]
+    if not len(starts):
+        return False
+    found = climb(objective, box.towards(x, starts), box.holding([index]), tolerance=1e-3, is_near=True)
+    drops = (value - found.value[np.isfinite(found.value)]) / (0.05**2 / 2)
+    return bool(drops.size and (drops > 0.2).all() and drops.min() < 5)
 
 
 def whitened(objective: Objective, box: Box, end: Solution) -> tuple[Array, float, Array] | None:
@@ -89,8 +110,12 @@ def whitened(objective: Objective, box: Box, end: Solution) -> tuple[Array, floa
         if not (np.isfinite(found.curvature).all() and box.contains(x).all()):
             return None
         if found.converged[0]:
-            covariance = basis @ inverse(found.curvature, everywhere.free[None])[0] @ basis.T
-            return (x, float(found.value[0]), covariance) if inflation(curvature, covariance) < _HOPELESS else None
+            own, value = inverse(found.curvature, everywhere.free[None])[0], float(found.value[0])
+            covariance = basis @ own @ basis.T
+            is_real = inflation(curvature, covariance) < _HOPELESS and all(
+                is_confirmed(rotated, everywhere, found.x[0], value, own, index) for index in range(min(4, len(own)))
+            )
+            return (x, value, covariance) if is_real else None
         values, axes = principal_axes(found.curvature[0], everywhere.free)
         basis = basis @ axes
     return None

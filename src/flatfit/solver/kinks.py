@@ -9,7 +9,6 @@ import numpy as np
 from flatfit.objective.base import Array, Box, Objective
 from flatfit.solver.errors import pseudo_inverse
 from flatfit.solver.newton import Solution, Status, climb
-from flatfit.solver.probes import noise_of
 
 _SOFTNESS = (1.0, 0.1, 1e-2, 1e-3, 1e-4, 1e-5, 1e-6, 1e-7, 1e-8, 1e-9, 1e-10)
 _MOST_BY_SIMPLEX = 12
@@ -25,7 +24,7 @@ class Corner:
     covariance: Array
 
 
-def _by_smoothing(objective: Objective, box: Box, end: Solution) -> Corner | None:
+def _by_smoothing(objective: Objective, box: Box, end: Solution, noise: float) -> Corner | None:
     """Follows the maxima of ever less smoothed objectives. Curvature that grows as they sharpen marks the corner."""
     if (smoothing := objective.smoothed(end.x[0])) is None:
         return None
@@ -37,11 +36,7 @@ def _by_smoothing(objective: Objective, box: Box, end: Solution) -> Corner | Non
             break  # as near as rounding allows
         x = found.x[0]
         ends.append(found)
-    if (
-        len(ends) < 5
-        or not np.isfinite(value := objective.values(x[None])[0])
-        or value < end.value[0] - 1e-5 - noise_of(value)
-    ):
+    if len(ends) < 5 or not np.isfinite(value := objective.values(x[None])[0]) or value < end.value[0] - 1e-5 - noise:
         return None
     soft, hard = (objective.structure.dense(found.curvature[0]) for found in (ends[2], ends[4]))
     with np.errstate(all="ignore"):
@@ -56,7 +51,7 @@ def _off_the_wall(smooth: Objective, box: Box, end: Solution) -> Array:
     return np.asarray(points[np.nan_to_num(smooth.values(points), nan=-np.inf).argmax()])
 
 
-def _by_simplex(objective: Objective, box: Box, end: Solution) -> Corner | None:
+def _by_simplex(objective: Objective, box: Box, end: Solution, noise: float) -> Corner | None:
     """For a function whose form is not known: Nelder and Mead's method, and then a look at each side."""
     from scipy.optimize import minimize
 
@@ -70,8 +65,15 @@ def _by_simplex(objective: Objective, box: Box, end: Solution) -> Corner | None:
         height = objective.values(point[None])[0] if box.contains(point).all() else np.nan
         return -float(height) if np.isfinite(height) else np.inf
 
-    for width in (0.3, 0.1, 0.03, 0.01, 1e-3, 1e-3, 1e-4, 1e-4, 1e-5, 1e-5):
-        simplex = np.vstack([np.zeros(free.size), width * np.eye(free.size) * (-1) ** int(np.log2(width))])
+    # The method can collapse against a wall, so it starts anew, turned at random, until several runs gain nothing.
+    rng, idle = np.random.default_rng(0), 0
+    for width in np.resize([0.3, 0.03, 3e-3], 60):
+        simplex = np.vstack(
+            [
+                np.zeros(free.size),
+                width * np.linalg.qr(rng.normal(size=(free.size, free.size)))[0] * rng.choice([-1, 1]),
+            ]
+        )
         options = {
             "initial_simplex": simplex,
             "xatol": 1e-12,
@@ -81,7 +83,7 @@ def _by_simplex(objective: Objective, box: Box, end: Solution) -> Corner | None:
         }
         found = minimize(loss, np.zeros(free.size), method="Nelder-Mead", options=options)
         x[free], gain, value = x[free] + found.x * size, -found.fun - value, -float(found.fun)
-        if gain < noise_of(value) and width < 0.1:
+        if (idle := idle + 1 if gain < noise else 0) > 3 + free.size:
             break
     else:
         return None
@@ -95,15 +97,15 @@ def _by_simplex(objective: Objective, box: Box, end: Solution) -> Corner | None:
     return Corner(x, value, sharp, pseudo_inverse(curvature, box.free & ~sharp))
 
 
-def corner(objective: Objective, box: Box, end: Solution) -> Corner | None:
+def corner(objective: Objective, box: Box, end: Solution, noise: float) -> Corner | None:
     """The maximum near the point where a climb has stalled, if there is one."""
     with np.errstate(all="ignore"):
-        found = _by_smoothing(objective, box, end)
+        found = _by_smoothing(objective, box, end, noise)
         if (
             found is None
             and end.status[0] == Status.STALLED
             and box.free.sum() <= _MOST_BY_SIMPLEX
             and objective.work < 1e7
         ):
-            return _by_simplex(objective, box, end)
+            return _by_simplex(objective, box, end, noise)
     return found

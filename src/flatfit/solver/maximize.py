@@ -9,6 +9,8 @@ from flatfit.solver.diagnosis import MOST_STEPS, Maximum, diagnose
 from flatfit.solver.newton import Solution, Status, climb
 from flatfit.solver.search import SAME_HEIGHT, NoFiniteStart, distinct, search
 
+_ROUGH, _MOST_WORK_FOR_SECOND_ROUTE = 3, 3e6
+
 
 def _from_start(objective: Objective, box: Box, start: Array) -> Solution:
     """With many rows, most of the way is covered on a sample of them."""
@@ -19,7 +21,16 @@ def _from_start(objective: Objective, box: Box, start: Array) -> Solution:
             if end.converged[0]:
                 end.start, end.path = rough.start, rough.path[:-1] + end.path
                 return end
-    return climb(objective, start[None], box, most_steps=MOST_STEPS)
+    end = climb(objective, start[None], box)
+    # Bold steps over rough ground can land on the slope of another maximum, so a second route checks the first.
+    if not end.converged[0] or (end.stumbles[0] >= _ROUGH and objective.work < _MOST_WORK_FOR_SECOND_ROUTE):
+        second = climb(objective, start[None], box, is_cautious=True, most_steps=MOST_STEPS // 4)
+        end = (
+            second
+            if second.value[0] > end.value[0] + (-SAME_HEIGHT if second.status[0] < end.status[0] else SAME_HEIGHT)
+            else end
+        )
+    return end
 
 
 def maximize(
@@ -30,18 +41,24 @@ def maximize(
     Unless `searches` says otherwise, other maxima are looked for if a start is missing or the climb from it fails.
     Raises `NoFiniteStart`.
     """
+    start, given = objective.approach(box, start, given, groups)
     first: Maximum | None = None
+    unfinished: Array | None = None
     if searches is False or (searches is None and (given[box.free].all() or objective.has_one_maximum())):
         end = _from_start(objective, box, start)
         if end.status[0] != Status.NO_FINITE_START:
-            first = diagnose(objective, box, end)
-            if searches is False or first.is_regular or first.value == np.inf:
+            # A search is likelier to help a climb that is still under way than more steps are.
+            may_go_on = searches is False or objective.has_one_maximum()
+            first = diagnose(objective, box, end) if may_go_on or end.status[0] != Status.OUT_OF_STEPS else None
+            unfinished = end.x[0] if first is None else None
+        if first is not None:
+            if searches is False or first.is_regular or first.value == np.inf or "rounding" in first.causes:
                 return first
             if "unfinished" not in first.causes and objective.has_one_maximum():
                 return first
         elif searches is False:
             raise NoFiniteStart(start[None])
-    ends = search(objective, box, start, given, groups)
+    ends = search(objective, box, start, given, groups, unfinished)
     if first is not None and ends.value[0] < first.value + (-SAME_HEIGHT if ends.converged[0] else SAME_HEIGHT):
         return first
     end = climb(objective, ends.x[:1], box, most_steps=MOST_STEPS)

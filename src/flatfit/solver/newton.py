@@ -50,6 +50,8 @@ class Solution:
     steps: Array
     #: How many steps near the end gained little on the one before, as they do along an asymptote.
     crawls: Array
+    #: How many steps the quadratic model misjudged, or had no maximum for.
+    stumbles: Array
     #: For a single lane, the points that were accepted and their values.
     path: list[tuple[Array, float]] = field(default_factory=list)
 
@@ -94,7 +96,7 @@ class _Lanes:
         #: The decrement before the last accepted step, and how much the pivots changed across that step.
         self.before, self.drift = np.full((2, count), np.inf)
         self.moved, self.undamped, self.stuck = np.zeros((3, count), bool)
-        self.idle, self.crawls, self.underrated = np.zeros((3, count), int)
+        self.idle, self.crawls, self.stumbles, self.underrated = np.zeros((4, count), int)
 
     def keep(self, rows: Array) -> None:
         vars(self).update({name: array[rows] for name, array in vars(self).items()})
@@ -120,6 +122,11 @@ class _Climb:
     tolerance: float
     is_near: bool
     may_stretch: bool
+    is_cautious: bool
+
+    @property
+    def fading(self) -> float:
+        return 0.9 if self.is_cautious else 0.7
 
     def plan(self, lanes: _Lanes) -> _Plan:
         structure, gradient = self.objective.structure, lanes.gradient
@@ -132,12 +139,14 @@ class _Climb:
         lanes.drift = np.where(lanes.moved & (lanes.undamped | (change > _SETTLED)), change, lanes.drift)
         lanes.pivots = factor.log_pivots
         plan = _Plan(moving, lanes.curvature, factor.ok, factor.solve(gradient), np.zeros(len(moving)))
+        if self.is_cautious:
+            factor.ok[np.vecdot(gradient, plan.step) > 1] = False
         if not factor.ok.all():
             plan.model = plan.model.copy()
             self._replace_model(lanes, plan, np.flatnonzero(~factor.ok))
             diagonal = np.abs(structure.diagonal(plan.model))
         # Scales fall slowly, or a parameter whose effect fades would be thrown ever further.
-        lanes.scale = np.maximum(np.sqrt(diagonal), np.where(lanes.moved, 0.7, 1.0)[:, None] * lanes.scale)
+        lanes.scale = np.maximum(np.sqrt(diagonal), np.where(lanes.moved, self.fading, 1.0)[:, None] * lanes.scale)
         if not factor.ok.all():
             rows = np.flatnonzero(~factor.ok)
             flat = np.sqrt(np.abs(gradient) / np.maximum(np.abs(lanes.x), 1.0))  # from the slope, if nothing bends
@@ -243,6 +252,7 @@ class _Climb:
         lanes.radius = np.where(accepted & (ratio > 0.25), grown, shrunk)
         lanes.stuck = (damped | ~accepted) & ((np.abs(promised) < 1e-5 * noise) | ~(size > 0))
         lanes.underrated = np.where(accepted & (ratio > 1.1) & ~damped, lanes.underrated + 1, 0)
+        lanes.stumbles += ~plan.is_exact | ~(ratio > 0.25)
         lanes.moved, lanes.undamped = accepted, ~damped
         lanes.margin = np.where(stopped & accepted[:, None], np.maximum(np.square(lanes.margin), 1e-4), 0.1)
         lanes.before = np.where(accepted, plan.decrement, lanes.before)
@@ -277,21 +287,26 @@ def climb(
     most_steps: int = 200,
     is_near: bool = False,
     may_stretch: bool = True,
+    is_cautious: bool = False,
 ) -> Solution:
     """Climbs from each row of `starts`, for the data set that `lanes` gives it, to within `tolerance` standard errors.
 
     `is_near` says that the starts are close to maxima known to be regular, as in a profile, so that a
-    small decrement is trusted at once.
+    small decrement is trusted at once. A cautious climb begins with short steps and steers by the
+    expected information until it is near, so that it keeps to the slope that it started on.
     """
     x = np.array(starts, float)
     data = np.arange(len(x)) if lanes is None else lanes
-    method = _Climb(objective, objective.tolerance if tolerance is None else tolerance, is_near, may_stretch)
+    method = _Climb(
+        objective, objective.tolerance if tolerance is None else tolerance, is_near, may_stretch, is_cautious
+    )
     with np.errstate(all="ignore"):
         point = objective.derivatives(x, data)
-        counts = np.zeros((3, len(x)), int)
+        counts = np.zeros((4, len(x)), int)
         result = Solution(x.copy(), x.copy(), *(array.copy() for array in point), np.zeros(x.shape, bool), *counts)
         result.status[:] = Status.NO_FINITE_START
         state = _Lanes(x, data, box, Derivatives(*(np.array(array) for array in point)))
+        state.radius[:] = 1.0 if is_cautious else np.inf
         if not (finite := is_finite(point)).all():
             state.keep(finite)
         for steps in range(most_steps + 1):
@@ -322,4 +337,5 @@ def _record(result: Solution, objective: Objective, state: _Lanes, plan: _Plan, 
     change = objective.structure.times(curvature, step)
     result.value[at] = state.value[rows] + np.vecdot(step, gradient - change / 2)
     result.gradient[at], result.curvature[at], result.moving[at] = gradient - change, curvature, plan.moving[rows]
-    result.status[at], result.steps[at], result.crawls[at] = status[rows], steps, state.crawls[rows]
+    result.status[at], result.steps[at] = status[rows], steps
+    result.crawls[at], result.stumbles[at] = state.crawls[rows], state.stumbles[rows]

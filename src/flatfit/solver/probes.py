@@ -10,14 +10,18 @@ from flatfit.objective.base import Array, Box, Objective
 from flatfit.solver.errors import principal_axes
 from flatfit.solver.newton import Solution, Status, climb
 
-_RUNGS = (1e-3, 1e-2, 0.1, 0.3, 1.0, 3.0, 10.0, 100.0)
+_RUNGS = (1e-3, 1e-2, 0.1, 0.3, 1.0, 3.0, 10.0, 30.0, 100.0)
 _MOST_PROFILED = 12
 #: A drop that is beyond doubt, and the number of slow steps that marks an asymptote.
 _CLEAR_DROP, _CRAWLS_OF_ASYMPTOTE = 1e-2, 6
 
 
-def noise_of(value: float) -> float:
-    return 1e-7 + 1e-12 * abs(value)
+def noise_of(objective: Objective, box: Box, end: Solution) -> float:
+    """The change of value that means nothing: measured, by moving the point in its last digits."""
+    x = end.x[0]
+    points = box.towards(x, x + box.free * np.spacing(x) * np.random.default_rng(0).integers(-4, 5, (6, x.size)))
+    values = objective.values(points)
+    return float(1e-7 + 1e-12 * abs(end.value[0]) + np.ptp([end.value[0], *values[np.isfinite(values)]]))
 
 
 def conditional_errors(objective: Objective, end: Solution) -> Array:
@@ -25,7 +29,7 @@ def conditional_errors(objective: Objective, end: Solution) -> Array:
         return np.asarray(1 / np.sqrt(np.abs(objective.structure.diagonal(end.curvature)[0])))
 
 
-def way_up(objective: Objective, box: Box, end: Solution) -> Array | None:
+def way_up(objective: Objective, box: Box, end: Solution, noise: float) -> Array | None:
     """A higher point along a direction of negative or vanishing curvature, as from a saddle."""
     x, among = end.x[0], end.moving[0]
     values, axes = principal_axes(objective.structure.dense(end.curvature[0]), among)
@@ -37,7 +41,7 @@ def way_up(objective: Objective, box: Box, end: Solution) -> Array | None:
     lengths = np.concatenate([10.0 ** np.arange(-8, 8), -(10.0 ** np.arange(-8, 8))])
     points = box.towards(x, x + (lengths[:, None, None] * np.array(directions)).reshape(-1, x.size))
     heights = np.nan_to_num(objective.values(points), nan=-np.inf, posinf=-np.inf)
-    return points[heights.argmax()] if heights.max() > end.value[0] + 10 * noise_of(end.value[0]) else None
+    return points[heights.argmax()] if heights.max() > end.value[0] + 10 * noise else None
 
 
 def singular_coordinates(objective: Objective, box: Box, end: Solution) -> Array:
@@ -85,14 +89,15 @@ def suspects(objective: Objective, end: Solution) -> Array:
     return np.argsort(-score, kind="stable")[: np.count_nonzero(score > 1e-4)]
 
 
-def profiles(objective: Objective, box: Box, end: Solution, indices: Array) -> Profiles:
+def profiles(objective: Objective, box: Box, end: Solution, indices: Array, noise: float) -> Profiles:
     indices = indices[:_MOST_PROFILED]
-    x, top, noise = end.x[0], float(end.value[0]), 10 * noise_of(end.value[0])
+    x, top, noise = end.x[0], float(end.value[0]), 10 * noise
     reach = np.maximum(
         np.abs(x - end.start[0]), np.minimum(100 * conditional_errors(objective, end), np.maximum(np.abs(x), 1))
     )
     held, side = np.repeat(indices, 2), np.tile([-1.0, 1.0], indices.size)
-    room = np.where(side < 0, x[held] - box.low[held], box.high[held] - x[held])
+    edge = np.where(side < 0, box.low[held], box.high[held])
+    room = np.abs(edge - x[held])
     points, heights = np.tile(x, (held.size, 1)), np.full(held.size, top)
     level_for, lower = np.full(held.size, np.inf), np.full(points.shape, np.nan)
     best, best_value, rising = x, top, np.zeros(held.size, bool)
@@ -101,14 +106,15 @@ def profiles(objective: Objective, box: Box, end: Solution, indices: Array) -> P
         if not going.size:
             break
         distance = rung * reach[held[going]]
-        with np.errstate(invalid="ignore"):  # an end of the box is approached ever closer
-            distance = np.where(
-                np.isfinite(room[going]),
-                room[going] * np.minimum(-np.expm1(-distance / room[going]), 1 - 1e-9),
-                distance,
-            )
-        starts = points[going]
-        starts[np.arange(going.size), held[going]] = x[held[going]] + side[going] * distance
+        # An end of the box is approached ever closer, but not reached.
+        left = np.maximum(
+            room[going] * np.exp(-np.minimum(distance / room[going], 60)), 4 * np.abs(np.spacing(edge[going]))
+        )
+        target = np.where(
+            distance > 0.1 * room[going], edge[going] - side[going] * left, x[held[going]] + side[going] * distance
+        )
+        starts, distance = points[going], np.abs(target - x[held[going]])
+        starts[np.arange(going.size), held[going]] = target
         found = climb(
             objective, starts, box.holding(held[going, None] == np.arange(x.size)), tolerance=1e-4, most_steps=100
         )
@@ -137,3 +143,18 @@ def is_asymptote(objective: Objective, box: Box, below: Array) -> Array:
     if known.any():
         result[known] = climb(objective, below[known], box, may_stretch=False).crawls >= _CRAWLS_OF_ASYMPTOTE
     return result
+
+
+def headings(box: Box, end: Solution) -> Array:
+    """For each coordinate +1 or -1 if the climb was carrying it off to that infinity, and otherwise 0.
+
+    Up an asymptote each step gains a fixed share of what is left, and yet the steps do not shrink.
+    """
+    count = min(int(end.crawls[0]), len(end.path) - 1) // 2
+    if count < _CRAWLS_OF_ASYMPTOTE // 2:
+        return np.zeros(end.x.shape[1])
+    early, middle, late = (end.path[-1 - back][0] for back in (2 * count, count, 0))
+    first, second = middle - early, late - middle
+    keeps_pace = (first * second > 0) & (np.abs(second) > 0.4 * np.abs(first))
+    is_open = np.isinf(np.where(second > 0, box.high, box.low))
+    return np.asarray(np.sign(second) * (keeps_pace & is_open & (np.abs(second) > 1e-2 * np.abs(late - end.start[0]))))

@@ -45,7 +45,7 @@ def _starts(objective: Objective, box: Box, start: Array, given: Array, lanes: i
 
 def _is_spike(found: Solution, box: Box, regular: Array) -> Array:
     """The lanes that ran up to an end of the box, ever higher, as when a mixture's component shrinks onto one point."""
-    with np.errstate(invalid="ignore"):
+    with np.errstate(all="ignore"):
         shrunk = np.fmin((found.x - box.low) / (regular - box.low), (box.high - found.x) / (box.high - regular))
     return np.asarray((shrunk < 1e-6).any(axis=1) & np.isin(found.status, (Status.STALLED, Status.OUT_OF_STEPS)))
 
@@ -65,12 +65,18 @@ def ranked(found: Solution, box: Box) -> Solution:
     return found[np.lexsort((~found.converged, lower))]
 
 
-def search(objective: Objective, box: Box, start: Array, given: Array, groups: list[Array]) -> Solution:
-    """All the ends that were reached, best first. `given` marks the coordinates whose start the user chose."""
+def search(
+    objective: Objective, box: Box, start: Array, given: Array, groups: list[Array], known: Array | None
+) -> Solution:
+    """All the ends that were reached, best first. `given` marks the coordinates whose start the user chose.
+
+    `known` is a point that an earlier climb got to.
+    """
     cheap = objective.thinned() or objective
     size = int(box.free.sum())
     lanes = int(np.clip(_BUDGET / (_USUAL_STEPS * (cheap.work + size**3 / 2)), 2, _MOST_LANES))
     starts, tried = _starts(cheap, box, start, given, lanes)
+    starts = starts if known is None else np.vstack([known, starts])
     found = ranked(_rough(cheap, starts, box), box)
     if cheap is not objective and len(found.x):
         rivals = distinct(found[found.converged], cheap)[:4]

@@ -47,6 +47,11 @@ _WORDING: dict[Cause, tuple[ProblemKind, str]] = {
         "there are separate maxima of equal height, which differ in {names}: this one has {point}, and another "
         "{twin}. Bound or order the parameters to choose one.",
     ),
+    "rounding": (
+        "not_converged",
+        "the model fits the data to their last digits, so rounding hides the shape of the maximum. The values are as "
+        "good as 64-bit numbers allow, but have no errors. If the data are exact, fix the noise at a positive value.",
+    ),
     "unfinished": (
         "not_converged",
         "the climb ended without reaching a maximum, at {point}; these values are not estimates. Give a better "

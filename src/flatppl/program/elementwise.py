@@ -197,6 +197,8 @@ def _over(count: Node, rate: Node) -> Node:
     return count / where(equal(count, 0) & equal(rate, 0), 1.0, rate)
 
 
+#: `a b`, and 0 at `a = 0` even where `b` is the logarithm of 0.
+times_log = _E("times_log", lambda xp, a, b: a * xp.where(a == 0, 0, b), lambda a, b, y: (b, a), derivative="ours")
 #: `a log(b)`, and 0 at `a = 0`.
 xlogy: Elementwise = _E(
     "xlogy",

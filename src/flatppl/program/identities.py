@@ -166,23 +166,30 @@ def _log1p(x: Node) -> Node | None:
     return -ew.log_sigmoid(-x.args[0]) if x.op is ew.exp else None
 
 
-def _times_log(a: Node, log: Node, stable: bool) -> Node | None:
+def _times_log(a: Node, log: Node, finite: bool, stable: bool) -> Node | None:
     low, high = value_range(a)
     if low == high == 0:
         return constant(0.0)
-    return a * log if stable or (a.value is not None and (low > 0 or high < 0)) else None
+    if finite or (a.value is not None and (low > 0 or high < 0)):
+        return a * log
+    return ew.times_log(a, log) if stable else None
+
+
+@_rule(ew.times_log)
+def _never_zero(a: Node, log: Node) -> Node | None:
+    return a * log if a.value is not None and value_range(a)[0] > 0 else None
 
 
 @_rule(ew.xlogy)
 def _xlogy(a: Node, b: Node) -> Node | None:
     finite = b.value is not None and value_range(b)[0] > 0 and value_range(b)[1] < ew.INF
-    return _times_log(a, ew.log(b), finite or log_of(b) is not None)
+    return _times_log(a, ew.log(b), finite, log_of(b) is not None)
 
 
 @_rule(ew.xlog1py)
 def _xlog1py(a: Node, b: Node) -> Node | None:
     finite = b.value is not None and value_range(b)[0] > -1 and value_range(b)[1] < ew.INF
-    return _times_log(a, ew.log1p(b), finite or _log1p(b) is not None)
+    return _times_log(a, ew.log1p(b), finite, _log1p(b) is not None)
 
 
 @_rule(ew.deviance)
@@ -192,4 +199,4 @@ def _deviance(count: Node, rate: Node) -> Node | None:
     centre = ew.frozen(ew.log(ew.where(count > 0, count, 1.0)))
     # Both logs are near `centre`, so their difference is small where the count is large.
     own = ew.where(count > 0, ew.log(count), 0.0) - centre
-    return (rate - count) - count * ((rate.args[0] - centre) - own)
+    return (rate - count) - ew.times_log(count, (rate.args[0] - centre) - own)

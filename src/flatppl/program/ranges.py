@@ -8,10 +8,11 @@ import numpy as np
 
 from flatppl.program import elementwise as ew
 from flatppl.program.node import Kind, Node, Operand, Variable, constant
+from flatppl.program.shaping import broadcast
 
 _ANY = (-math.inf, math.inf)
 _DEPTH = 8
-_RISING = {ew.exp: np.exp, ew.sqrt: np.sqrt, ew.log: np.log, ew.CASTS[Kind.REAL]: float}
+_RISING = {ew.exp: np.exp, ew.sqrt: np.sqrt, ew.log: np.log, ew.CASTS[Kind.REAL]: float, ew.CASTS[Kind.INT]: np.trunc}
 
 
 def value_range(node: Node, declared: bool = False, depth: int = _DEPTH) -> tuple[float, float]:
@@ -61,6 +62,13 @@ def uniform_value(node: Node) -> float | None:
         return None
     low, high = value_range(node)
     return low if low == high else None
+
+
+def without_proven_checks(node: Node) -> Node:
+    """A rewrite rule for the checks whose operands were not known when they were built, as inside a broadcast."""
+    if node.op is ew.less_equal and any(arg.value is not None for arg in node.args):
+        return broadcast(at_least(*node.args[::-1]), node.shape)
+    return node
 
 
 def at_least(x: Operand, low: Operand, strict: bool = False) -> Node:

@@ -10,7 +10,7 @@ import numpy as np
 
 from flatppl.program import elementwise as ew
 from flatppl.program.linear import Sum, broadcast_axes, collapsed, total
-from flatppl.program.node import Kind, Node, ancestors, constant, dependents, substitute
+from flatppl.program.node import Kind, Node, Variable, ancestors, constant, dependents, substitute
 from flatppl.program.ranges import value_range
 from flatppl.program.shaping import Take, broadcast, reshape
 
@@ -59,7 +59,7 @@ class _RowSum:
             return self._squares(x.args[0], depth)
         if x.op is ew.where and self.is_common(x.args[0]):
             return ew.where(x.args[0], self.of(x.args[1], depth - 1), self.of(x.args[2], depth - 1))
-        if x.op not in (ew.xlogy, ew.xlog1py, ew.deviance):
+        if x.op not in (ew.xlogy, ew.xlog1py, ew.times_log, ew.deviance):
             return None
         a, b = x.args
         if self.is_data(a) and self.is_common(b) and value_range(a)[0] >= 0:
@@ -67,7 +67,7 @@ class _RowSum:
                 return x.op.rebuild(x, [self.plain(a), b])
             mean = self.plain(a) / self.count
             return self.plain(ew.deviance(a, mean)) + self.count * ew.deviance(mean, b)
-        if x.op is not ew.deviance and self.is_common(a) and self.is_data(b):
+        if x.op in (ew.xlogy, ew.xlog1py) and self.is_common(a) and self.is_data(b):
             logs = self.plain(ew.log(b) if x.op is ew.xlogy else ew.log1p(b))
             return ew.where(ew.isinf(logs) & ew.equal(a, 0), 0.0, a * logs)
         return None
@@ -82,7 +82,9 @@ class _RowSum:
         if x.op in (ew.mul, ew.div):
             inner = self._squares(rows, depth - 1) if depth else None
             return None if inner is None else x.op.rebuild(x, [inner, ew.square(common)])
-        if not self.is_data(rows) or rows.value is None or not np.isfinite(value_range(rows)).all():
+        # Data that come as an argument are finite.
+        is_finite = isinstance(rows.op, Variable) if rows.value is None else np.isfinite(value_range(rows)).all()
+        if not self.is_data(rows) or not is_finite:
             return None
         mean = self.plain(rows) / self.count
         # The mean is rounded, so the residuals' own sum is kept: it matters where the offset dwarfs the spread.
