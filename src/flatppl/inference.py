@@ -13,7 +13,7 @@ import numpy as np
 
 from flatppl import program as P
 from flatppl.api.compiled import CompiledFunction, Options
-from flatppl.api.densities import Density, density_of, with_data_as_variables
+from flatppl.api.densities import Density, boxes_of, density_of, is_finite, with_data_as_variables
 from flatppl.api.literals import written
 from flatppl.api.module import Module, rebound, unit_of
 from flatppl.api.signatures import to_python
@@ -22,7 +22,6 @@ from flatppl.errors import CompilationError, suggestion
 from flatppl.executors.jax_executor import as_precision
 from flatppl.target import Space, as_reals, flat_labels
 from flatppl.values.data import Value, nodes_of
-from flatppl.values.membership import from_python
 from flatppl.values.sets import ArraySet, Box, Constrained, Joined
 
 
@@ -72,8 +71,7 @@ class LogDensity:
             if name not in (bound := unit_of(module).constants):
                 message = f"`{name}` is not a bound external of this module{suggestion(name, bound)}"
                 raise CompilationError(message, stage="set", source=module.source_name)
-        module = rebound(module, {name: from_python(value, f"`{name}`") for name, value in externals.items()})
-        return log_density_of(module, compilation.request, compilation)
+        return log_density_of(rebound(module, externals), compilation.request, compilation)
 
 
 def _ends(values: ArraySet) -> tuple[Any, Any]:
@@ -127,8 +125,7 @@ def _start(density: Density, precision: str) -> tuple[list[P.Node], list[P.Node]
 
 def _same_coordinates(a: Space, b: Space) -> bool:
     def ends(space: Space) -> list[P.Node]:
-        boxes = [part for block in space.blocks for part in block.values.parts() if isinstance(part, Box)]
-        return [end for box in boxes for end in (box.low, box.high)]
+        return [end for box in boxes_of(space) for end in (box.low, box.high)]
 
     if [x.shape for x in a.variables] != [x.shape for x in b.variables] or len(ends(a)) != len(ends(b)):
         return False
@@ -216,7 +213,8 @@ class _Compilation:
         def same(name: str, new: Value) -> bool:
             old = self.constants[name]
             if name in self.variables:
-                return [(x.shape, x.kind) for x in nodes_of(old)] == [(x.shape, x.kind) for x in nodes_of(new)]
+                types = [[(x.shape, x.kind) for x in nodes_of(value)] for value in (old, new)]
+                return types[0] == types[1] and is_finite(new)
             return old is new or written(old) == written(new)
 
         alike = all(same(name, value) for name, value in unit_of(module).constants.items())

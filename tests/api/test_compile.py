@@ -8,7 +8,7 @@ import pytest
 from jax.experimental import checkify
 from scipy import stats
 
-from flatppl import CompilationError, Integration, flatppl
+from flatppl import CompilationError, Context, Integration, flatppl
 
 POISSON = """
     k = external(nonnegintegers)
@@ -270,3 +270,24 @@ def test_charts_keep_their_accuracy_in_float32():
 def test_sets_without_a_chart(written):
     with pytest.raises(CompilationError):
         chart(written)
+
+
+def test_bound_inputs_stay_bound_in_a_bundle(x64):
+    state = flatppl("outputs = rnginit(3)").compile()()
+    query = flatppl("s = external(rngstates); m = external(reals); inputs = (s, m); outputs = rand(Normal(m, 1), s)[1]")
+    expected = float(query.compile()(state, 2.0))
+    for bound, args in ((query.set(s=state), (2.0,)), (query.set(s=state, m=2.0), ())):
+        copy = Context().load_bundle("query.zip", bound.pack())
+        assert copy == bound and copy.compile()(*args) == pytest.approx(expected, rel=1e-6)
+
+
+def test_run_time_checks_need_no_wrapper():
+    f = flatppl("x = elementof(reals); inputs = x; outputs = x * [4.0, 5.0][floor(x)]").compile()
+    x = np.float32(1.5)
+
+    def looped(x):
+        return jax.lax.scan(lambda total, _: (total + jax.checkpoint(f)(x), None), 0.0, length=2)[0]
+
+    assert jax.jit(jax.value_and_grad(looped))(x) == (12, 8)
+    assert jax.export.export(jax.jit(jax.grad(f)))(x).call(x) == 4
+    assert jax.pmap(f)(np.array([x])).tolist() == [6]

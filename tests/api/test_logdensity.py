@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from helpers import evaluate
 from scipy import stats
 
 from flatppl import CompilationError, flatppl
@@ -231,3 +232,29 @@ def test_hessian_and_export(d):
     assert jax.export.export(d.flat.fn)(best).call(best) == pytest.approx(expected)
     value, gradient = jax.export.export(jax.jit(jax.value_and_grad(d.flat.fn)))(best).call(best)
     assert (value, *gradient) == pytest.approx((expected, 0, 0), abs=1e-10)
+
+
+@pytest.mark.parametrize(
+    "measure",
+    [
+        "iid(Gamma(a, 2.0), 3)",
+        "iid(normalize(truncate(Normal(a, 1), interval(0, maximum(y)))), 3)",
+        "iid(superpose(weighted(w, Normal(a, 1)), weighted(1 - w, Exponential(a))), 3)",
+        "PoissonProcess(weighted(a, LogNormal(w, 1)))",
+        "markovchain((x, r) -> Normal(r * x, w), 0.0, 3, a)",
+        "MvNormal(fill(a, 3), diagmat(y))",
+        "pushfwd(x -> exp.(x), iid(Normal(a, w), 3))",
+        "lawof(draw(Normal.(fill(draw(Normal(a, w)), 3), 1.0)))",
+        "iid(Normal(a * lengthof(filter(x -> x > 1, y)), 1), 3)",
+    ],
+)
+def test_data_as_arguments_give_what_data_as_constants_give(x64, measure):
+    model = flatppl(f"""
+        a = elementof(posreals); y = external(cartpow(posreals, 3)); w = external(unitinterval)
+        L = likelihoodof(functionof({measure}), y)
+    """)
+    data = {"y": [0.4, 2.5, 1.5], "w": 0.3}
+    d = model.set(y=[1.0, 1.0, 1.0], w=0.5).logdensity("L", unconstrained=False, dtype="float64").with_data(**data)
+    constants = "; ".join(f"{name} = {value}" for name, value in data.items())
+    expected = evaluate(f"a = elementof(posreals); {constants}; out = logdensityof({measure}, y)", a=1.3)
+    assert d({"a": 1.3}) == pytest.approx(expected, rel=1e-12)

@@ -77,6 +77,7 @@ def test_meaning(text, expected):
         ("all = 1", 1, "reserved word"),
         ("x = (in = 1)", 6, "reserved word"),
         ("x = f()", 7, "expected a value"),
+        ("x = f([1] = 2)", 7, "expected a name"),
         ("x = ()", 6, "expected a value"),
         ("v = []", 5, "at least one element"),
         ("v = (1,)", 5, "at least two"),

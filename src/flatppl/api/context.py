@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 
 from flatppl import limits
 from flatppl.api.places import Archive, ArchiveFile, DiskFile, Place
-from flatppl.api.units import Unit
+from flatppl.api.units import Signature, Unit
 from flatppl.errors import CompilationError, Source
 from flatppl.graph.nodes import ModuleGraph, Substitution
 from flatppl.graph.special_forms import build_module
@@ -149,7 +149,10 @@ class _Imports:
         unit = self.chain[-1]
         source = Source(unit.name, unit.text, tuple(importer.name for importer in self.chain[:-1]))
         graph = build_module(source, self, substitutions, constants)
-        unit.loads, unit.externals = graph.loads, graph.externals
+        unit.loads, unit.externals, unit.signature = graph.loads, graph.externals, None
+        if inputs := graph.statements.get("inputs"):
+            declared_as = {use.name: graph.bindings[use.name].name for use in inputs.uses if use.name in graph.bindings}
+            unit.signature = Signature(inputs.span.start, inputs.span.end, declared_as)
         return graph
 
     def read(self, path: str) -> bytes:

@@ -38,6 +38,14 @@ class Density:
     fixed: dict[str, Any] = field(default_factory=dict)
 
 
+def boxes_of(space: Space) -> list[Box]:
+    return [part for block in space.blocks for part in block.values.parts() if isinstance(part, Box)]
+
+
+def is_finite(value: Value) -> bool:
+    return all(np.isfinite(node.value).all() for node in nodes_of(value))
+
+
 def _per_element(block: Block, values: Any, default: Any) -> Any:
     try:
         return np.broadcast_to(default if values is None else values, block.values.shape)
@@ -118,7 +126,8 @@ def _of_binding(module: Module, name: str, options: Options, bounds: bool) -> De
     def lower(given: Given) -> Node:
         target = target_of(module, name, options.lowering, given) if given else own
         total: Node = target.lowered(lambda: summed(target.terms(point)))
-        target.require_closed([total], [*density.space.variables, *_variables(given)])
+        ends = [end for box in boxes_of(density.space) for end in (box.low, box.high)]
+        target.require_closed([total, *ends], [*density.space.variables, *_variables(given)])
         return total
 
     density, point = Density("point", own.space, lower), own.space.position
@@ -169,10 +178,15 @@ def _is_nonnegative(values: Set) -> bool:
 def with_data_as_variables(module: Module, density: Density, total: Node) -> tuple[Value, dict[str, list[Node]]]:
     """The log density with as many bound externals as possible left as variables, and those variables.
 
-    The others set its structure, as a size does.
+    The others set its structure, as a size does, or hold an infinity.
     """
     bindings, constants = graph_of(module).bindings, unit_of(module).constants
-    variables = {name: nodes_of(stand_in(value, name)) for name, value in constants.items() if nodes_of(value)}
+    variables = {
+        name: nodes_of(stand_in(value, name))
+        for name, value in constants.items()
+        if nodes_of(value) and is_finite(value)
+    }
+    data = {node for nodes in variables.values() for node in nodes}
 
     def stand_for(name: str) -> Value:
         # The sign is all that rewrites ask of data, and only an expression can tell it to them.
@@ -181,9 +195,18 @@ def with_data_as_variables(module: Module, density: Density, total: Node) -> tup
             nodes = [P.absolute(x) if _is_nonnegative(part) else x for x, part in zip(nodes, parts, strict=True)]
         return with_nodes(constants[name], nodes)
 
+    def decided(node: Node) -> Node:
+        """These data are finite, and a mask that tests them would keep sums over them from being summarised."""
+        if node.op in (P.isinf, P.isfinite):
+            tested = node.args[0]
+            while tested.op is P.absolute or tested.op in P.CASTS:
+                tested = tested.args[0]
+            return P.broadcast(node.op is P.isfinite, node.shape) if tested in data else node
+        return node
+
     def attempt(names: list[str]) -> Node | None:
         try:
-            return density.lower({bindings[name]: stand_for(name) for name in names})
+            return P.rewrite([density.lower({bindings[name]: stand_for(name) for name in names})], decided)[0]
         except CompilationError:
             return None
 

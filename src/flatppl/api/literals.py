@@ -9,11 +9,13 @@ from typing import Any
 
 import numpy as np
 
+from flatppl.builtins.random import STATE_TAG
 from flatppl.errors import CompilationError
 from flatppl.graph.nodes import ModuleGraph
 from flatppl.syntax import tree
 from flatppl.syntax.tokens import ESCAPES
-from flatppl.values.data import Fields, Items, Table, Tensor, Text, Tuple, Value
+from flatppl.values.data import Fields, Items, Table, Tensor, Text, Tuple, Value, nodes_of
+from flatppl.values.states import is_state
 
 _ESCAPED = {ord(character): f"\\{letter}" for letter, character in ESCAPES.items()}
 _NAMED_NUMBERS = {"inf": math.inf, "pi": math.pi, "im": 1j}
@@ -57,6 +59,10 @@ def written(value: Value) -> str:
     """An expression for a known value. It names built-ins through `base`, since a model may have rebound them."""
     if isinstance(value, Text):
         return f'"{value.text.translate(_ESCAPED)}"'
+    if is_state(value):
+        octets = nodes_of(value)[0].value
+        tagged = np.concatenate([np.broadcast_to(STATE_TAG, (*octets.shape[:-1], STATE_TAG.size)), octets], -1)
+        return f"base.rngstate{'.' * (octets.ndim > 1)}({tagged.tolist()})"
     if isinstance(value, Fields):
         fields = ", ".join(f"{name} = {written(field)}" for name, field in value.fields.items())
         return f"base.{'table' if isinstance(value, Table) else 'record'}({fields})"

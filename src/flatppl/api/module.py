@@ -12,12 +12,16 @@ from functools import cached_property
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
+from flatppl import program as P
 from flatppl.api import bundles
 from flatppl.api.bindings import Binding, Graph, Parameters, is_public, reached
 from flatppl.api.context import Context, build, registered_for_queries, registry_of
 from flatppl.api.literals import as_python, literal
 from flatppl.api.places import DiskFile
 from flatppl.api.query_text import query_text
+from flatppl.api.set_trees import is_state_set
 from flatppl.api.units import Unit
 from flatppl.errors import CompilationError, Span, Unknown, suggestion
 from flatppl.graph import nodes
@@ -26,6 +30,8 @@ from flatppl.measures.base import Integration, Lowering
 from flatppl.target import Target
 from flatppl.values.data import Value
 from flatppl.values.membership import from_python, require_member
+from flatppl.values.sets import Set
+from flatppl.values.states import state_of
 
 if TYPE_CHECKING:
     from flatppl.api.compiled import CompiledFunction
@@ -77,7 +83,7 @@ class Module:
 
     @cached_property
     def _hash(self) -> int:
-        return hash(tuple(self._graph.statements))  # the digest would read all data
+        return hash(frozenset(self._graph.statements) - {"inputs"})  # the digest would read all data
 
     @cached_property
     def _inspector(self) -> Evaluator:
@@ -202,7 +208,7 @@ class Module:
             if name not in externals:
                 message = f"`{name}` is not an unbound external of this module{suggestion(name, externals)}"
                 raise CompilationError(message, stage="set", source=self.source_name)
-        return rebound(self, {name: from_python(value, f"`{name}`") for name, value in constants.items()})
+        return rebound(self, constants)
 
     def compile(
         self,
@@ -289,7 +295,13 @@ def unit_of(module: Module) -> Unit:
     return module._unit
 
 
-def rebound(module: Module, given: Mapping[str, Value]) -> Module:
+def _member(given: Any, declared: Set, what: str) -> Value:
+    if is_state_set(declared) and not isinstance(given, Value):  # in Python a state is two 64-bit words
+        given = state_of(P.constant(np.ascontiguousarray(given, "<u8").view(np.uint8)))
+    return require_member(from_python(given, what), declared, what)
+
+
+def rebound(module: Module, given: Mapping[str, Any]) -> Module:
     """A module in which these externals have new values, whether or not they had any."""
     values = {**module._unit.constants, **given}
     bindings, evaluator = module._graph.bindings, Evaluator()
@@ -297,7 +309,7 @@ def rebound(module: Module, given: Mapping[str, Value]) -> Module:
         with bindings[name].span:
             if name in given or len(values) < len(given) + len(module._bound):
                 try:
-                    values[name] = require_member(values[name], evaluator.value_set(bindings[name]), f"`{name}`")
+                    values[name] = _member(values[name], evaluator.value_set(bindings[name]), f"`{name}`")
                 except Unknown as error:
                     raise CompilationError(f"cannot bind `{name}` yet: {error.message}", stage="set") from None
             evaluator.values[bindings[name]] = values[name]

@@ -76,6 +76,10 @@ def _inside(tree: Tree, rank: int) -> Tree:
     return _power(tree["of"], tree["shape"][rank:])
 
 
+def is_state_set(values: Set) -> bool:
+    return isinstance(values, RecordSet) and values.fields.keys() == RNGSTATES.fields.keys()
+
+
 def tree_of(values: Set | None) -> Tree:
     if isinstance(values, Box):
         return _box(values)
@@ -84,7 +88,7 @@ def tree_of(values: Set | None) -> Tree:
     if isinstance(values, Joined):
         pieces = tuple(_inside(tree_of(piece), len(values.shape) - 1) for piece in values.pieces)
         return _power(_tree("cartprod", of=pieces), values.shape[:-1])
-    if isinstance(values, RecordSet) and values.fields.keys() == RNGSTATES.fields.keys():
+    if values is not None and is_state_set(values):
         return _power(_tree("rngstates"), values.parts()[0].shape[:-1])
     if isinstance(values, RecordSet):
         rows = () if values.rows is None else (values.rows,)

@@ -6,6 +6,7 @@ import hashlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import NamedTuple
 
 from flatppl import limits
 from flatppl.api.literals import written
@@ -13,6 +14,14 @@ from flatppl.api.places import Place
 from flatppl.errors import MissingFile
 from flatppl.graph.nodes import Load
 from flatppl.values.data import Text, Value
+
+
+class Signature(NamedTuple):
+    """The range of the `inputs` statement, and for each name in it, the binding that declares that input."""
+
+    start: int
+    end: int
+    declared_as: dict[str, str]
 
 
 @dataclass(eq=False)
@@ -28,9 +37,10 @@ class Unit:
     #: What its paths have led to so far.
     modules: dict[str, Unit] = field(default_factory=dict)
     data: dict[str, bytes] = field(default_factory=dict)
-    #: These two are known once it has been built. `externals` has the range of text that declares each.
+    #: These are known once it has been built. `externals` has the range of text that declares each.
     loads: list[Load] = field(default_factory=list)
     externals: dict[str, tuple[int, int]] = field(default_factory=dict)
+    signature: Signature | None = None
 
     def read(self, path: str, read: Callable[[Place, int], bytes] = lambda place, limit: place.read(limit)) -> bytes:
         """The content of a data file."""
@@ -41,6 +51,11 @@ class Unit:
     def rewritten(self, new_path: Callable[[Load], str | None]) -> str:
         """The text with the bound values written in, and with each path for which there is a new one replaced."""
         edits = {self.externals[name]: written(value) for name, value in self.constants.items()}
+        if self.signature is not None:
+            start, end, declared_as = self.signature
+            left = [name for name, declared in declared_as.items() if declared not in self.constants]
+            if len(left) < len(declared_as):  # with none left, a discard keeps any doc comment attached
+                edits[start, end] = f"inputs = ({', '.join(left)})" if left else "_ = 0"
         for load in self.loads:
             if (path := new_path(load)) not in (None, load.path):
                 edits[load.start, load.end] = written(Text(str(path)))

@@ -35,7 +35,7 @@ class Sizes:
         parts: Iterable[Value] = args
         if isinstance(result, (Fields, Tuple, Items)):
             parts = result.fields.values() if isinstance(result, Fields) else result.items
-            own = len(parts)  # type: ignore[arg-type]
+            own = len(parts)
         elif isinstance(node, (graph.Function, graph.Law)):
             captured = {capture: value for capture, value in zip(node.args, args, strict=True) if not is_data(value)}
             own = len(node.body.nodes)

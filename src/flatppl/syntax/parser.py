@@ -259,7 +259,7 @@ class _Parser:
 
         def argument() -> None:
             if self.peek(1) == "=":
-                if self.tokens[self.at].value in keywords:
+                if self.peek() == "name" and self.tokens[self.at].value in keywords:
                     raise self.error(f"`{self.tokens[self.at].value}` is given twice")
                 name = self.name().name
                 self.advance()
