@@ -34,6 +34,9 @@ class Choices:
     fixed: Array
     low: Array
     high: Array
+    #: How hidden draws are integrated out, and whether the fixed effects are too.
+    integrate: str = "auto"
+    reml: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,7 +69,15 @@ class Setup:
 
     def solve(self, search: bool | None = None) -> tuple[Setup, Maximum]:
         """The maximum, and the setup that it belongs to."""
-        return self, self.maximize(search)
+        maximum = self.maximize(search)
+        if not self.density.has_latents:
+            return self, maximum
+        from flatfit.latents.methods import confirmed
+
+        integrate, labels = self.choices.integrate, self.coordinates.labels_of
+        objective, maximum = confirmed(self.objective, self.box, maximum, integrate, labels)
+        choices = replace(self.choices, integrate=objective.method if objective.method == "quadrature" else integrate)
+        return replace(self, objective=objective, choices=choices), maximum
 
     def exposing(self, elements: list[int], at: Array) -> Setup:
         """A setup that starts from the coordinates `at`, in which these flat model values are coordinates too."""
@@ -173,7 +184,12 @@ def with_held_exposed(density: Density, choices: Choices) -> Density:
 
 def placed(density: Density, choices: Choices) -> Setup:
     density = with_held_exposed(density, choices)
-    return Setup(density, density.objective, choices, *box_and_start(density.coordinates, choices))
+    objective, (box, start, given) = density.objective.fresh(), box_and_start(density.coordinates, choices)
+    if density.has_latents or choices.reml:
+        from flatfit.latents.methods import chosen
+
+        objective = chosen(objective, box, choices.integrate, choices.reml)
+    return Setup(density, objective, choices, box, start, given)
 
 
 def _function_density(function: Callable[[dict[str, Any]], Any], start: Values, fixed: Values) -> Density:
@@ -197,6 +213,8 @@ def prepare(
 ) -> Setup:
     if backend not in (None, "numpy", "jax"):
         raise InputError(f'`backend` must be "numpy" or "jax", not {backend!r}')
+    if integrate not in ("auto", "laplace", "quadrature"):
+        raise InputError(f'`integrate` must be "auto", "laplace" or "quadrature", not {integrate!r}')
     if not isinstance(model, Module | str | os.PathLike):
         if not callable(model):
             raise InputError(
@@ -205,7 +223,8 @@ def prepare(
         if data is not None or target is not None:
             raise InputError("a function takes no `target` or `data`; let it close over its data")
         density = _function_density(model, start, fixed)
-        return placed(density, choices_of(density, None, start, fixed, bounds))
+        return placed(density, replace(choices_of(density, None, start, fixed, bounds), reml=reml))
     module, codings = bind(read_model(model), data)
     density = density_of(module, target, backend)
-    return replace(placed(density, choices_of(density, module, start, fixed, bounds)), module=module, codings=codings)
+    choices = replace(choices_of(density, module, start, fixed, bounds), integrate=integrate, reml=reml)
+    return replace(placed(density, choices), module=module, codings=codings)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -35,12 +36,18 @@ class Objective:
     work: float = 1e6
     #: How close to a maximum, in standard errors, its derivatives allow a fit to get.
     tolerance: float = 1e-7
+    #: Whether `slopes` costs much less than `derivatives`.
+    has_slopes: bool = False
 
     def values(self, x: Array, lanes: Array | None = None) -> Array:
         raise NotImplementedError
 
     def derivatives(self, x: Array, lanes: Array | None = None) -> Derivatives:
         raise NotImplementedError
+
+    def slopes(self, x: Array, lanes: Array | None = None) -> tuple[Array, Array]:
+        """The values and the gradients."""
+        return self.derivatives(x, lanes)[:2]
 
     def information(self, x: Array, lanes: Array | None = None) -> Array | None:
         """A curvature that is a better guide than the Hessian far from a maximum, if there is one."""
@@ -49,6 +56,18 @@ class Objective:
     def has_one_maximum(self) -> bool:
         """Whether its form proves that every local maximum is global."""
         return False
+
+    def approach(self, box: Box, start: Array, given: Array, groups: list[Array]) -> tuple[Array, Array]:
+        """A better start, if it has its own way to one, and the coordinates that then need no search."""
+        return start, given
+
+    def fresh(self) -> Objective:
+        """Without any memory of earlier points, so that results repeat."""
+        return self
+
+    def with_data(self, arrays: Sequence[Array]) -> Objective:
+        """If it reads run-time data: the same for these data sets. Each array has a leading axis of lanes."""
+        raise NotImplementedError
 
     def thinned(self) -> Objective | None:
         """A much cheaper estimate of it, from a sample of many rows, to find a start with."""

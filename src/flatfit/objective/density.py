@@ -85,6 +85,11 @@ class Density:
     coordinates: Coordinates
     objective: Objective
 
+    @property
+    def has_latents(self) -> bool:
+        """Whether its objective integrates hidden draws out."""
+        return False
+
 
 class ModelDensity(Density):
     """`exposed` gives, by block, the flat elements that have to be coordinates of their own."""
@@ -124,14 +129,20 @@ class ModelDensity(Density):
         self.target.require_closed([term.log_density for term in terms], [self.coordinates.theta, *hidden])
         return terms
 
+    @property
+    def has_latents(self) -> bool:
+        return any(term.latents for term in self.terms)
+
     @cached_property
     def objective(self) -> Objective:  # type: ignore[override]
         return self.objective_for(self.terms)
 
-    def objective_for(self, terms: Sequence[Term], data: Sequence[Node] = ()) -> StagedObjective:
+    def objective_for(self, terms: Sequence[Term], data: Sequence[Node] = ()) -> Objective:
         """The objective of terms that read `coordinates.theta` and the variables `data`, which `with_data` fills."""
-        if hidden := [latent.name for term in terms for latent in term.latents]:
-            raise InputError(f"the draws {listed(hidden)} are hidden, and have no exact marginal")
+        if any(term.latents for term in terms):
+            from flatfit.latents.collapse import marginal_of
+
+            return marginal_of(self.coordinates.theta, terms, self.coordinates.box, data, self.backend)
         return StagedObjective(self.coordinates.theta, terms, data, self.backend)
 
     def exposing(self, elements: Any) -> ModelDensity:

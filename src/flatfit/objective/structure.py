@@ -41,14 +41,14 @@ class Structure:
         raise NotImplementedError
 
 
-def _cholesky(matrices: Array) -> Array:
+def cholesky(matrices: Array) -> Array:
     """NaN for the lanes that have no factor. NumPy refuses the whole batch, so they are found by halving."""
     try:
         return np.linalg.cholesky(matrices)
     except np.linalg.LinAlgError:
         if len(matrices) == 1:
             return np.full_like(matrices, np.nan)
-        return np.concatenate([_cholesky(half) for half in np.array_split(matrices, 2)])
+        return np.concatenate([cholesky(half) for half in np.array_split(matrices, 2)])
 
 
 def _substitute(lower: Array, b: Array) -> Array:
@@ -82,7 +82,7 @@ class Dense(Structure):
         scales = unit_scales(diagonal, moving)
         scaled = matrices * scales[:, None] * scales[..., None]
         scaled.reshape(count, -1)[:, :: size + 1] = np.sign(diagonal)
-        lower = _cholesky(scaled)
+        lower = cholesky(scaled)
         pivots = np.square(self.diagonal(lower))
         ok = pivots.min(axis=1) > SMALLEST_PIVOT
         if not ok.all():

@@ -44,10 +44,10 @@ class ProgramDerivatives:
 
     def __call__(self, *arrays: Array) -> list[Array]:
         with jax.enable_x64(True):
-            return _one_by_one(self._program, arrays)
+            return one_by_one(self._program, arrays)
 
 
-def _one_by_one(function: Callable[..., Sequence[Any]], arrays: Sequence[Array]) -> list[Array]:
+def one_by_one(function: Callable[..., Sequence[Any]], arrays: Sequence[Array]) -> list[Array]:
     results = [function(*point) for point in zip(*arrays, strict=True)]
     return [np.array([np.asarray(item) for item in column]) for column in zip(*results, strict=True)]
 
@@ -62,7 +62,7 @@ class _Compiled:
         with jax.enable_x64(True):
             if self._may_batch and len(x) > _LANES // 4 and self._points > _POINTS_BEFORE_BATCHING:
                 return in_padded_batches(self._batch, _LANES, [x])
-            return _one_by_one(self._single, [x])
+            return one_by_one(self._single, [x])
 
 
 class FunctionObjective(Objective):

@@ -122,7 +122,10 @@ def _if_regular(objective: Objective, box: Box, end: Solution) -> Maximum | None
         return None
     if ratios.max() > errors.DOUBTFUL and not errors.is_confirmed(objective, box, x, value, covariance, ratios.argmax()):
         return None
-    return _maximum(box, end, x, value, covariance)
+    on_end = errors.on_ends(x, box, end.moving[0], covariance, objective.tolerance)
+    found = _maximum(box, end, x, value, covariance, np.where(on_end, errors.nearest_end(x, box), x))
+    found.causes |= {"on_end": on_end} if on_end.any() else {}
+    return found
 
 
 def _if_divergent(objective: Objective, box: Box, end: Solution) -> Maximum | None:

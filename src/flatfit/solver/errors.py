@@ -39,11 +39,14 @@ def without(covariance: Array, undetermined: Array) -> Array:
     return np.where(undetermined[..., None] | undetermined[..., None, :], np.nan, covariance)
 
 
-def on_ends(x: Array, box: Box, moving: Array, covariance: Array) -> Array:
-    """The free coordinates that are on an end of the box: pressed against it, or at no distance that could matter."""
-    room = np.minimum(x - box.low, box.high - x)
+def on_ends(x: Array, box: Box, moving: Array, covariance: Array, tolerance: float = 0.0) -> Array:
+    """The free coordinates that are on an end of the box: pressed against it, or at no distance that could matter.
+
+    A climb to within `tolerance` stops about that far short of an end at which the slope vanishes.
+    """
+    room, nearest = np.minimum(x - box.low, box.high - x), max(_ON_END, 5 * tolerance)
     with np.errstate(invalid="ignore"):
-        return np.asarray(box.free & (~moving | (room <= _ON_END * np.sqrt(covariance.diagonal(0, -2, -1)))))
+        return np.asarray(box.free & (~moving | (room <= nearest * np.sqrt(covariance.diagonal(0, -2, -1)))))
 
 
 def nearest_end(x: Array, box: Box) -> Array:

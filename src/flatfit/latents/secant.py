@@ -1,0 +1,54 @@
+"""A marginal with a curvature that costs no further factorisation, to climb a large model with.
+
+The curvature of the joint density at the modes is cheap, and is nearly all there is for fixed effects.
+What the log determinant adds to it is learnt from the gradients on the way (Dennis, Martinez and Tapia, 1989).
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from flatfit.latents.anchors import Anchor
+from flatfit.objective.base import Array, Derivatives, Objective
+from flatfit.objective.structure import DENSE
+
+if TYPE_CHECKING:
+    from flatfit.latents.marginal import Marginal
+
+#: How near the modes must be, for a gradient that only guides.
+_TOLERANCE = 1e-3
+
+
+class Secant(Objective):
+    def __init__(self, marginal: Marginal) -> None:
+        self.marginal, self.size, self.tolerance = marginal, marginal.size, marginal.tolerance
+        self.work = marginal.work / marginal.size
+
+    def values(self, x: Array, lanes: Array | None = None) -> Array:
+        return self.marginal.values(x, lanes)
+
+    def derivatives(self, x: Array, lanes: Array | None = None) -> Derivatives:
+        pairs = zip(self.marginal.inside(x), self.marginal.data_sets(len(x), lanes).tolist(), strict=True)
+        return Derivatives(*map(np.array, zip(*(self._at(*pair) for pair in pairs), strict=True)))
+
+    def _at(self, x: Array, data_set: int) -> tuple[float, Array, Array]:
+        marginal, data_sets = self.marginal, np.array([data_set])
+        near, data = marginal.anchors.nearest(x, data_set), marginal.summaries(data_sets)
+        found = marginal.integral(x[None], marginal.predicted(x[None], data_sets), data, _TOLERANCE)
+        gradient = found.gradient[0]
+        if not np.isfinite(found.value[0] + gradient.sum()):
+            return np.nan, gradient, np.eye(x.size)
+        response, known = marginal.response(x, found, data, None if near is None else near.curvature)
+        curvature = known if near is None else near.curvature if near.excess is None else known + near.excess
+        curvature = DENSE.made_positive(curvature[None], np.ones((1, x.size), bool))[0]
+        if near is not None:
+            step, fall = x - near.x, near.gradient - gradient
+            expected = curvature @ step
+            if step @ fall > 0.05 * (step @ expected) > 0:  # the update of Broyden, Fletcher, Goldfarb and Shanno
+                curvature = (
+                    curvature + np.outer(fall, fall) / (step @ fall) - np.outer(expected, expected) / (step @ expected)
+                )
+        marginal.anchors.add(Anchor(x, gradient, curvature, found.mode[0], response, curvature - known), data_set)
+        return found.value[0], gradient, curvature

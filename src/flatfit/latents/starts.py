@@ -1,0 +1,131 @@
+"""A start from the data: a fit with the hidden draws at their centres, and then moments for their scales."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import cached_property
+
+import numpy as np
+
+from flatfit.latents.joint import coordinates_read
+from flatfit.latents.programs import Programs
+from flatfit.objective import hints
+from flatfit.objective.base import Array, Box, Hint
+from flatfit.objective.staged import StagedObjective
+from flatfit.solver.maximize import maximize
+from flatfit.solver.newton import climb
+from flatfit.solver.search import NoFiniteStart
+from flatppl import program as P
+from flatppl.measures.base import map_terms
+from flatppl.program import Node
+
+#: No scale starts so small that the data outweigh the prior by less than this.
+_LEAST_WEIGHT = 0.3
+
+
+def _without_zero_products(node: Node) -> Node:
+    is_product = node.op is P.mul or isinstance(node.op, P.Matmul)
+    return P.broadcast(0.0, node.shape) if is_product and any(P.uniform_value(x) == 0 for x in node.args) else node
+
+
+class _Pilot:
+    """What the form of a model says about its starts."""
+
+    def __init__(self, programs: Programs) -> None:
+        self.joint, self.backend = (joint := programs.joint), programs.backend
+        centres = {joint.u: P.broadcast(0.0, joint.u.shape)}
+        terms = map_terms(lambda nodes: P.rewrite(P.substitute(nodes, centres), _without_zero_products), joint.observed)
+        self.objective = StagedObjective(joint.theta, terms, joint.data, programs.backend)
+        self.read = coordinates_read([term.log_density for term in terms], joint.theta)
+        priors = [term for term in joint.written if term.latents and term.family is not None]
+        #: The coordinates whose effect neither the pilot fit nor a named prior shows, such as a factor's loading.
+        self.unseen = ~self.read & ~coordinates_read([term.log_density for term in priors], joint.theta)
+        self.scales = programs.program(programs.hoisted([joint.scales]))
+
+    @cached_property
+    def hints(self) -> list[Hint]:
+        """A chain's scale is not compared with any data, so it takes the size of the other scales."""
+        found = hints.hints_of(self.joint.terms, self.joint.theta)
+        of_chains = coordinates_read([self.joint.scales], self.joint.theta)
+        others = [hint for hint, is_read in zip(found, self.read, strict=True) if is_read and hint.sizes]
+        return [others[-1] if is_chain and others else hint for hint, is_chain in zip(found, of_chains, strict=True)]
+
+
+def _pilot_of(programs: Programs) -> _Pilot:
+    if _Pilot not in programs.kept:
+        programs.kept[_Pilot] = _Pilot(programs)
+    pilot: _Pilot = programs.kept[_Pilot]
+    return pilot
+
+
+def hints_of(programs: Programs) -> list[Hint]:
+    return _pilot_of(programs).hints
+
+
+def _fitted(objective: StagedObjective, box: Box, start: Array, groups: list[Array]) -> tuple[Array, bool]:
+    """The pilot's maximum, and whether it seems to be the only one."""
+    if objective.has_one_maximum():
+        x = start
+        # Locations go first: a scale would otherwise grow to cover their distance, and then have to come back.
+        for own in (box.holding(np.isfinite(box.low)), box) if np.isfinite(box.low[box.free]).any() else (box,):
+            if own.free.any():
+                end = climb(objective, x[None], own, tolerance=1.0, most_steps=30, is_near=True)
+                x = np.where(end.moving[0] & end.converged[0], end.x[0], x)
+        return x, True
+    try:
+        best = maximize(objective, box, start, ~box.free, groups, None)
+    except NoFiniteStart:
+        return start, False
+    troubled = np.any(
+        [np.zeros(start.size, bool), *(at for cause, at in best.causes.items() if cause != "twin")], axis=0
+    )
+    has_rival = best.others is not None and bool((best.others.value > best.value - 20 - 0.1 * abs(best.value)).any())
+    return np.where(troubled, start, best.x), not has_rival
+
+
+def _with_scales_matched(programs: Programs, data: Sequence[Array], x: Array, scales: Array, low: Array) -> Array:
+    """Each of the coordinates `scales` is set so that the draws that it scales explain their scores.
+
+    In units of its prior, a draw at zero has a curvature `1 + w` and a score of variance `w + r w^2`, where `r`
+    is the ratio of the true prior variance to the present one. Doubling a coordinate shows which draws it scales.
+    """
+    points = np.tile(x, (scales.size + 1, 1))
+    points[np.arange(1, len(points)), scales] += (x - low)[scales]
+    lanes = [np.zeros((len(points), programs.u.size)), *(array[np.zeros(len(points), int)] for array in data)]
+    _, score, matrix = programs.second_order(points, *lanes)
+    (unit,) = _pilot_of(programs).scales(points, *lanes)
+    weight, score = matrix[:, : programs.u.size] * np.square(unit) - 1, score[0] * unit[0]
+    powers, x = np.log2(weight[1:] / weight[0]), x.copy()
+    owned = (np.abs(powers) > 0.5) & np.isfinite(powers) & (weight[0] > 0)
+    for index, power, own in zip(scales, powers, owned, strict=True):
+        if own.any():
+            w = weight[0, own]
+            # Several draws can explain the same scores, so each gets only a share.
+            ratio = (np.square(score[own]).sum() - w.sum()) / (w @ w) / np.sqrt(owned.any(axis=1).sum())
+            x[index] = low[index] + (x[index] - low[index]) * max(ratio, _LEAST_WEIGHT / w.mean()) ** (
+                1 / power[own].mean()
+            )
+    return x
+
+
+def suggested(
+    programs: Programs, data: Sequence[Array], box: Box, start: Array, given: Array, groups: list[Array]
+) -> tuple[Array, Array]:
+    """A start, and the coordinates of it that need no search.
+
+    A search of the marginal is dear. It is left out if the pilot, which is cheap to search, has one maximum,
+    and all other parameters belong to the priors of the draws.
+    """
+    if not (wanted := box.free & ~given).any():
+        return start, given
+    pilot, data = _pilot_of(programs), [array[:1] for array in data]
+    is_scale = wanted & np.isfinite(box.low) & np.isinf(box.high)
+    sizes = np.array([hint.sizes[0] if hint.sizes else np.nan for hint in pilot.hints])
+    x, is_single = np.where(is_scale & np.isfinite(sizes), box.low + sizes, start), True
+    with np.errstate(all="ignore"):
+        if (wanted & pilot.read).any():
+            x, is_single = _fitted(pilot.objective.with_data(data), box.holding(~(wanted & pilot.read)), x, groups)
+        if (scales := np.flatnonzero(is_scale & ~pilot.read)).size:
+            x = _with_scales_matched(programs, programs.summarise(*data) if data else [], x, scales, box.low)
+    x = np.where(box.contains(x) & np.isfinite(x), x, start)
+    return x, given | (is_single and not (wanted & pilot.unseen).any())
