@@ -7,6 +7,14 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from flatfit.bayesian.evidence import Evidence as Evidence
+    from flatfit.bayesian.evidence import evidence as evidence
+    from flatfit.bayesian.grid import Grid as Grid
+    from flatfit.bayesian.grid import grid as grid
+    from flatfit.bayesian.laplace import Laplace as Laplace
+    from flatfit.bayesian.laplace import laplace as laplace
+    from flatfit.bayesian.posterior import Posterior as Posterior
+    from flatfit.bayesian.posterior import posterior as posterior
     from flatfit.frequentist.fit import Fit as Fit
     from flatfit.frequentist.fit import fit as fit
     from flatfit.frequentist.profile import Interval as Interval
@@ -18,6 +26,10 @@ if TYPE_CHECKING:
     from flatfit.results import load_result as load_result
 
 _PUBLIC = {
+    "bayesian.evidence": ("evidence", "Evidence"),
+    "bayesian.grid": ("grid", "Grid"),
+    "bayesian.laplace": ("laplace", "Laplace"),
+    "bayesian.posterior": ("posterior", "Posterior"),
     "frequentist.fit": ("fit", "Fit"),
     "frequentist.profile": ("Interval", "Profile"),
     "problems": ("Problem", "FitError", "FitWarning", "InputError"),

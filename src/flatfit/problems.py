@@ -6,6 +6,7 @@ import sys
 import warnings
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from numbers import Integral
 from pathlib import Path
 from typing import Any, Literal
 
@@ -51,6 +52,17 @@ class FitError(Exception):
 
 class InputError(ValueError):
     """An argument or a data file cannot be used. The message names the place and the cause."""
+
+
+def whole_number(value: Any, name: str, least: int, most: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral) or not least <= int(value) <= most:
+        raise InputError(f"`{name}` must be an integer from {least} to {most:,}, not {value!r}")
+    return int(value)
+
+
+def require_choice(name: str, value: Any, choices: Sequence[str]) -> None:
+    if value not in choices:
+        raise InputError(f"`{name}` must be one of {', '.join(map(repr, choices))}, not {value!r}")
 
 
 def is_ok(problems: Iterable[Problem]) -> bool:

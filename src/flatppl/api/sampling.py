@@ -70,13 +70,13 @@ class Sampler:
         return results
 
 
-def _structured(value: Value, arrays: Iterator[Any]) -> Any:
+def structured(value: Value, arrays: Iterator[Any]) -> Any:
     if isinstance(value, PaddedEvents):
-        counts, events = (_structured(part, arrays) for part in value.fields.values())
+        counts, events = (structured(part, arrays) for part in value.fields.values())
         return [_rows_of(events, (index, slice(count))) for index, count in enumerate(counts)]
     if isinstance(value, Fields):
-        return {name: _structured(field, arrays) for name, field in value.fields.items()}
-    return tuple(_structured(item, arrays) for item in value.items) if isinstance(value, Tuple) else next(arrays)
+        return {name: structured(field, arrays) for name, field in value.fields.items()}
+    return tuple(structured(item, arrays) for item in value.items) if isinstance(value, Tuple) else next(arrays)
 
 
 def _rows_of(arrays: Any, key: Any) -> Any:
@@ -172,7 +172,7 @@ class _Request:
         most = max((int(by_node[nodes_of(process)[0]].max()) for process in _processes(value)), default=0)
         if most > (rules.capacity or 0):
             return self.run(key, replace(rules, capacity=most))
-        return _structured(value, iter(arrays))
+        return structured(value, iter(arrays))
 
 
 def _has_no_value(array: Any) -> bool:

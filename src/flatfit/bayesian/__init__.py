@@ -1,0 +1,1 @@
+"""Laplace and grid approximations, evidence and posterior draws."""

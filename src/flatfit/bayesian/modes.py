@@ -1,0 +1,195 @@
+"""Where a posterior's mass is: its modes in free coordinates, each with a Gaussian, and whether its tails end."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from flatfit.arguments import Setup
+from flatfit.bayesian.free import Ends, FreeDensity
+from flatfit.objective.base import Array
+from flatfit.objective.structure import DENSE
+from flatfit.problems import Problem, listed
+from flatfit.solver.diagnosis import Maximum
+from flatfit.solver.errors import inverse
+from flatfit.solver.newton import Solution, climb
+from flatfit.solver.search import distinct
+
+#: A mode whose Gaussian has this much less log mass than the best one's is left out.
+_NEGLIGIBLE = 25.0
+#: Labels are permuted for up to this many components: 120 modes.
+_MOST_LABELS = 5
+_DISTANCES = 2.0 ** np.arange(-40, 41)
+
+
+@dataclass(frozen=True)
+class Mode:
+    """A Gaussian in free coordinates, with covariance `root @ root.T`."""
+
+    centre: Array
+    root: Array
+    height: float
+
+    @property
+    def log_mass(self) -> float:
+        return self.height + self.centre.size * math.log(2 * math.pi) / 2 + float(np.linalg.slogdet(self.root)[1])
+
+    def whitened(self, u: Array) -> Array:
+        return np.asarray((u - self.centre) @ np.linalg.inv(self.root).T)
+
+
+@dataclass(frozen=True)
+class Landscape:
+    maximum: Maximum
+    #: The first is the highest. Where there is no mode, it is only a place to start from.
+    modes: list[Mode]
+    has_mode: bool
+    #: Why there is no evidence and no posterior, if so.
+    improper: Problem | None
+    #: The share of the mass, roughly, that lies nearer to an end or further out than 64-bit numbers reach.
+    lost: float
+    #: What is known to be missing from `modes`.
+    problems: tuple[Problem, ...] = ()
+
+
+def nearest_mode(modes: list[Mode], u: Array) -> Array:
+    """For each point, the mode whose Gaussian is highest there."""
+    return np.asarray(np.argmax([m.height - np.square(m.whitened(u)).sum(axis=1) / 2 for m in modes], axis=0))
+
+
+def root_of(covariance: Array) -> Array:
+    """A lower factor. Directions that rounding has left without variance get a little."""
+    scales = np.sqrt(covariance.diagonal())
+    correlation = covariance / np.outer(scales, scales)
+    try:
+        return np.asarray(scales[:, None] * np.linalg.cholesky(correlation))
+    except np.linalg.LinAlgError:
+        values, vectors = np.linalg.eigh(correlation)
+        return root_of((vectors * np.maximum(values, 1e-13 * scales.size)) @ vectors.T) * scales[:, None]
+
+
+def _mode_at(density: FreeDensity, x: Array, covariance: Array, height: float) -> Mode:
+    centre = density.from_box(x)
+    slopes = density.ends.signs() * np.exp(density.ends.log_slopes(centre))
+    return Mode(centre, root_of(covariance[np.ix_(density.varied, density.varied)]) / slopes[:, None], height)
+
+
+def _probed(density: FreeDensity, centre: Array) -> Mode:
+    """Where no curvature gives a width: how far along each axis the log density takes to fall by 1."""
+    height, widths = float(density.values(centre[None])[0]), np.ones(density.size)
+    for index, axis in enumerate(np.eye(density.size)):
+        steps = np.outer([*-_DISTANCES, *_DISTANCES], axis)
+        is_level = (density.values(centre + steps) > height - 1).reshape(2, -1).any(axis=0)
+        widths[index] = _DISTANCES[np.argmin(is_level)] / 2 if not is_level.all() else 1.0
+    return Mode(centre, np.diag(widths), height)
+
+
+def _relabelled(setup: Setup, x: Array, value: float) -> tuple[list[Array], list[str]]:
+    """The images of a mode under permutations of a mixture's labels, and the parameters with too many to list."""
+    coordinates, images = setup.coordinates, list[Array]()
+    flat, too_many = coordinates.to_model(x[None])[0], list[str]()
+
+    def permuted(order: list[int], axes: slice) -> Array:
+        values = flat.copy()
+        for parameter in coordinates.parameters:
+            places = parameter.elements.reshape(parameter.shape)
+            for axis in [axis for axis, size in enumerate(parameter.shape) if size == len(order)][axes]:
+                places = places.take(order, axis)
+            values[parameter.elements] = flat[places.ravel()]
+        return np.where(setup.box.free, coordinates.from_model(values), x)
+
+    for size in sorted({size for parameter in coordinates.parameters for size in parameter.shape if size > 2}):
+        # A matrix has a row for each component, or is one of transitions between them.
+        for axes in (slice(1), slice(None))[: max(len(parameter.shape) for parameter in coordinates.parameters)]:
+            tried = np.array([permuted([*range(1, size), 0], axes), permuted([1, 0, *range(2, size)], axes)])
+            between = (tried + x) / 2
+            heights, valleys = setup.objective.values(np.vstack([tried, between])).reshape(2, 2)
+            if not (setup.box.contains(tried).all() and heights.min() > value - _NEGLIGIBLE):
+                continue
+            if size <= _MOST_LABELS:
+                images += [permuted(list(order), axes) for order in itertools.permutations(range(size))][1:]
+            elif valleys.min() < min(heights.min(), value) - 5:
+                too_many += coordinates.labels_of(np.flatnonzero(tried[0] != x))
+    return images, too_many
+
+
+def _other_modes(density: FreeDensity, setup: Setup, maximum: Maximum) -> tuple[list[Mode], tuple[Problem, ...]]:
+    found = maximum.end if maximum.others is None else Solution.joined(maximum.end, maximum.others)
+    with np.errstate(all="ignore"):
+        images, too_many = _relabelled(setup, maximum.x, maximum.value)
+    if images:
+        ends = climb(setup.objective, np.array(images), setup.box, tolerance=1e-3, most_steps=50)
+        found = distinct(Solution.joined(found, ends[ends.converged]), setup.objective)
+    message = (
+        f"permuting the labels of {listed(too_many)} gives more modes than can be covered, so this result is for "
+        "some of them only. Order one of the parameters with `ordered`."
+    )
+    problems = (Problem("multimodal", tuple(too_many), message),) if too_many else ()
+    others = found[1:]
+    if not len(others.x):
+        return [], problems
+    curvature = np.array([setup.objective.structure.dense(lane) for lane in others.curvature])
+    among = np.broadcast_to(setup.box.free, others.x.shape)
+    with np.errstate(all="ignore"):
+        kept = DENSE.factor(curvature, among).ok
+    rows = zip(others.x[kept], inverse(curvature[kept], among[kept]), others.value[kept], strict=True)
+    return [_mode_at(density, *row) for row in rows], problems
+
+
+def tails(values: Callable[[Array], Array], mode: Mode, reach: Array, ends: Ends) -> tuple[Array, Array]:
+    """For each axis: whether the mass beyond `reach` is infinite, and else about what share of the whole it is.
+
+    The rays start off the mode, so that each stands for a tube. A funnel's neck is high, but holds no such tube.
+    """
+    size = mode.centre.size
+    origin = mode.centre + mode.root @ (np.cos(1.0 + np.arange(size)) / math.sqrt(4 * size))
+    far = (reach - origin).reshape(2, size, 1)
+    steps = far * np.where(ends.bounded[:, None], [0.9, 1.0], [1e-2, 1.0])
+    points = origin + steps[..., None] * np.eye(size)[:, None]
+    with np.errstate(all="ignore"):
+        logs = values(points.reshape(-1, size)).reshape(2, size, 2) - mode.height
+        # Towards an end the density of `u` falls exponentially, and on the whole line that of `log(u)` does.
+        places = np.where(ends.bounded[:, None], np.abs(steps), np.log(np.abs(steps)))
+        logs += np.where(ends.bounded[:, None], 0.0, places) - np.log(np.linalg.norm(mode.root, axis=1))[:, None]
+        rates = -np.diff(logs)[..., 0] / np.diff(places)[..., 0]
+        is_there = np.isfinite(logs).all(axis=2)
+        shares = np.where(is_there & (rates > 1e-6), np.exp(logs[..., 1]) / rates, 0.0)
+    return (is_there & (rates <= 1e-6)).any(axis=0), shares.sum(axis=0)
+
+
+def improper(labels: tuple[str, ...], is_ridge: bool = False) -> Problem:
+    where = "is level along a ridge in" if is_ridge else "does not fall off fast enough in the tails of"
+    message = (
+        f"the posterior is improper: its density {where} {listed(labels)}, so its integral is infinite. "
+        "Give those parameters proper priors, or `bounds`."
+    )
+    return Problem("not_identified" if is_ridge else "unbounded", labels, message)
+
+
+def landscape_of(density: FreeDensity, search: bool | None) -> Landscape:
+    """Unless `search` says otherwise, other modes are looked for wherever the form of the density allows any."""
+    setup = density.with_jacobian()
+    maximum = setup.maximize(not setup.objective.has_one_maximum() if search is None else search)
+    has_mode = not maximum.causes.keys() & {"pole", "asymptote", "unfinished", "on_end"}
+    problems: tuple[Problem, ...] = ()
+    if has_mode and maximum.is_regular:
+        others, problems = _other_modes(density, setup, maximum) if search is not False else ([], ())
+        modes = [_mode_at(density, maximum.x, maximum.covariance, maximum.value), *others]
+        most = max(mode.log_mass for mode in modes)
+        modes[1:] = [mode for mode in modes[1:] if mode.log_mass > most - _NEGLIGIBLE]
+    else:
+        places = np.array([maximum.x] if has_mode else [setup.start, maximum.end.start[0], maximum.x])
+        centres = density.from_box(places)
+        modes = [_probed(density, centres[np.isfinite(density.values(centres)).argmax()])]
+    found = Landscape(maximum, modes, has_mode, None, 0.0, problems)
+    if "ridge" in maximum.causes:
+        return replace(found, improper=improper(density.labels(maximum.causes["ridge"][density.varied]), True))
+    first, ends = modes[0], density.ends
+    far = 1e12 * np.linalg.norm(first.root, axis=1) + 1e12
+    reach = np.where(ends.bounded, ends.reach(digits=2), first.centre + np.outer([-1, 1], far))
+    endless, shares = tails(density.values, first, reach, ends)
+    return replace(found, improper=improper(density.labels(endless)) if endless.any() else None, lost=shares.sum())
