@@ -49,6 +49,10 @@ class Programs:
             return Hoisted(self, [self.total], str(reason))
 
     @cached_property
+    def slopes(self) -> Hoisted:
+        return Hoisted(self, self.derivatives.outputs[:2])
+
+    @cached_property
     def information(self) -> Hoisted | None:
         """Fisher's, for the terms that score data under a family that has it; for the others, minus the Hessian."""
         varying = set(P.dependents([node for term in self.terms for node in term.nodes], [self.theta]))
@@ -69,7 +73,7 @@ class Programs:
 
     @cached_property
     def has_one_maximum(self) -> bool:
-        return analysis.has_one_maximum(self.terms, self.theta)
+        return analysis.has_one_maximum(map_terms(lambda nodes: P.rewrite(nodes, P.without_proven_checks), self.terms), self.theta)
 
     @cached_property
     def thinned(self) -> Objective | None:
@@ -88,6 +92,7 @@ class Hoisted:
     def __init__(self, programs: Programs, outputs: Sequence[Node], left_to_jax: str | None = None) -> None:
         #: Why JAX differentiates the one output, if it does.
         self.left_to_jax = left_to_jax
+        self.outputs = outputs
         summaries = P.frontier(outputs, [programs.theta]) if programs.data else []
         summaries = list(dict.fromkeys(map(P.unbroadcast, summaries)))
         stand_ins = {node: P.variable("summary", node.shape, node.kind) for node in summaries}
@@ -133,6 +138,16 @@ class StagedObjective(Objective):
 
     def derivatives(self, x: Array, lanes: Array | None = None) -> Derivatives:
         return Derivatives(*self._run(self.programs.derivatives, x, lanes))
+
+    @property
+    def has_slopes(self) -> bool:  # type: ignore[override]
+        return self.programs.derivatives.left_to_jax is None
+
+    def slopes(self, x: Array, lanes: Array | None = None) -> tuple[Array, Array]:
+        if not self.has_slopes:
+            return super().slopes(x, lanes)
+        value, gradient = self._run(self.programs.slopes, x, lanes)
+        return value, gradient
 
     def information(self, x: Array, lanes: Array | None = None) -> Array | None:
         program = self.programs.information

@@ -53,6 +53,8 @@ def repays_compiling(work: float) -> bool:
 class _Dot(P.Op):
     """The sum of a product over the last axis, without the product in between."""
 
+    copies = True
+
     def numpy(self, node: Node) -> Callable[..., Any]:
         return np.vecdot if node.shape else np.ndarray.dot
 
@@ -79,7 +81,10 @@ def _with_fewer_steps(outputs: Sequence[Node]) -> list[Node]:
             if all(isinstance(arg.op, P.Reshape) and not arg.args[0].shape for arg in args):
                 op, args = _Vector(), tuple(arg.args[0] for arg in args)
         args = tuple(new[arg] for arg in args)
-        new[node] = node if args == node.args else Node(op, args, node.shape, node.kind, node.value)
+        if op is P.frozen:
+            new[node] = args[0]
+        else:  # all are made anew, so that they keep their order, in which each array is used soon after it is made
+            new[node] = Node(op, args, node.shape, node.kind, node.value) if args else node
     return [new[node] for node in outputs]
 
 

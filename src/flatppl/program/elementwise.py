@@ -70,7 +70,7 @@ class Elementwise(Op):
 
     def numpy(self, node: Node) -> Callable[..., Any]:
         if self is where and not node.shape:
-            return lambda condition, a, b: a if condition else b
+            return choose
         return self.host or self.function(np)
 
     def jax(self, node: Node) -> Callable[..., Any]:
@@ -83,6 +83,10 @@ class Elementwise(Op):
 
     def batch(self, node: Node, args: Sequence[Node], mapped: Sequence[bool], size: int) -> Node:
         return self(*(align(arg, node.ndim) if has else arg for arg, has in zip(args, mapped, strict=True)))
+
+
+def choose(condition: Any, a: Any, b: Any) -> Any:
+    return a if condition else b
 
 
 def special(xp: Any) -> Any:

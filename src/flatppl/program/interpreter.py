@@ -1,19 +1,48 @@
-"""Runs a program one node after another. Both executors are built on this."""
+"""Runs a program one node after another. Both executors are built on this.
+
+The steps are written out as one Python function, which takes a third of the time of a loop over them
+where most are scalars. Its text holds only numbered names: nothing from a model ever enters it.
+"""
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
+from flatppl.program import elementwise as ew
 from flatppl.program.node import Node, Variable, ancestors
+
+_INLINE: dict[Any, str] = {
+    operator.add: "{} + {}",
+    operator.sub: "{} - {}",
+    operator.mul: "{} * {}",
+    operator.truediv: "{} / {}",
+    operator.neg: "-{}",
+    operator.lt: "{} < {}",
+    operator.le: "{} <= {}",
+    ew.choose: "{1} if {0} else {2}",
+}
+_FEWEST_OVERWRITTEN = 512
 
 
 def _with_numpy(node: Node) -> Callable[..., Any]:
     return node.op.numpy(node)
 
 
+def _ufuncs(nodes: Sequence[Node]) -> dict[Node, np.ufunc]:
+    """The large steps that give a new array, and can be told where to put it."""
+    plain = [x for x in nodes if isinstance(x.op, ew.Elementwise) and x.size >= _FEWEST_OVERWRITTEN]
+    found = {x: getattr(np, x.op.formula, None) for x in plain if isinstance(x.op.formula, str)}  # type: ignore[attr-defined]
+    return {node: function for node, function in found.items() if isinstance(function, np.ufunc)}
+
+
 class Interpreter:
-    """`outputs` as a function of `inputs`, which may be any nodes. By default NumPy evaluates each node."""
+    """`run` gives `outputs` from `inputs`, which may be any nodes. By default NumPy evaluates each node."""
+
+    run: Callable[..., list[Any]]
 
     def __init__(
         self,
@@ -22,37 +51,38 @@ class Interpreter:
         kernel: Callable[[Node], Callable[..., Any]] = _with_numpy,
         load: Callable[[Node], Any] = lambda node: node.value,
     ) -> None:
-        slots = {node: slot for slot, node in enumerate(inputs)}
-        nodes = [node for node in ancestors(outputs, slots.__contains__) if node not in slots]
-        last_use = {arg: node for node in nodes for arg in node.args if arg.args and arg not in slots}
+        names = {node: f"x{index}" for index, node in enumerate(inputs)}
+        nodes = [node for node in ancestors(outputs, names.__contains__) if node not in names]
+        last_use = {arg: node for node in nodes for arg in node.args if arg.args and arg not in names}
         for node in outputs:
             last_use.pop(node, None)
-        self._constants: list[Any] = []
-        self._steps: list[tuple[Callable[..., Any], int, int, int, list[int]]] = []
-        spare: list[int] = []
-        for node in nodes:
+        ufuncs = _ufuncs(nodes) if kernel is _with_numpy else {}
+        # An array may be overwritten after its last use, unless some step may have kept a view of it.
+        viewed = {arg for node in nodes if node not in ufuncs and not node.op.copies for arg in node.args}
+        scope: dict[str, Any] = {}
+        lines = [f"def run({', '.join(f'x{index}' for index in range(len(inputs)))}):"]
+        spare: list[str] = []
+        for index, node in enumerate(nodes):
             if isinstance(node.op, Variable):
                 raise ValueError(f"the program reads `{node.op.name}`, which is not one of its inputs")
-            # Reusing a slot frees the array in it while that is still in the cache.
-            spare.extend(slots[arg] for arg in dict.fromkeys(node.args) if last_use.get(arg) is node)
-            if node.args and spare:
-                slots[node] = spare.pop()
-            else:
-                slots[node] = len(inputs) + len(self._constants)
-                self._constants.append(None if node.args else load(node))
-            if node.args:
-                args = [slots[arg] for arg in node.args]
-                first, second = args[0] if len(args) < 3 else -1, args[1] if len(args) == 2 else -1
-                self._steps.append((kernel(node), slots[node], first, second, args))
-        self._results = [slots[node] for node in outputs]
-
-    def run(self, *inputs: Any) -> list[Any]:
-        slots = [*inputs, *self._constants]
-        for function, result, first, second, args in self._steps:
-            if second >= 0:
-                slots[result] = function(slots[first], slots[second])
-            elif first >= 0:
-                slots[result] = function(slots[first])
-            else:
-                slots[result] = function(*[slots[arg] for arg in args])
-        return [slots[slot] for slot in self._results]
+            if not node.args:
+                names[node] = f"c{index}"
+                scope[names[node]] = load(node)
+                continue
+            args = [names[arg] for arg in node.args]
+            ended = [arg for arg in dict.fromkeys(node.args) if last_use.get(arg) is node]
+            function = ufuncs.get(node) or kernel(node)
+            if node in ufuncs:
+                fits = (
+                    x for x in ended if x in ufuncs and x not in viewed and (x.shape, x.kind) == (node.shape, node.kind)
+                )
+                args += [f"out={names[x]}" for x in fits][:1]
+            scope[f"f{index}"] = function
+            # Reusing a name frees the array under it while that is still in the cache.
+            spare += [names[arg] for arg in ended]
+            names[node] = spare.pop() if spare else f"v{index}"
+            call = _INLINE[function].format(*args) if function in _INLINE else f"f{index}({', '.join(args)})"
+            lines.append(f" {names[node]} = {call}")
+        lines.append(f" return [{', '.join(names[node] for node in outputs)}]")
+        exec("\n".join(lines), scope)
+        self.run = scope.pop("run")

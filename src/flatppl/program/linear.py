@@ -46,7 +46,7 @@ def collapsed(shape: Shape, axes: Sequence[int]) -> Shape:
 @dataclass(frozen=True)
 class Sum(Op):
     axes: tuple[int, ...]
-    linear = True
+    linear = copies = True
 
     def evaluate(self, xp: Any, *args: Any) -> Any:
         return xp.sum(args[0], self.axes)
@@ -103,7 +103,7 @@ class ScatterAdd(Op):
 
     length: int
     axis: int
-    linear = True
+    linear = copies = True
 
     def numpy(self, node: Node) -> Callable[..., Any]:
         outer, inner = math.prod(node.shape[: self.axis]), math.prod(node.shape[self.axis + 1 :])

@@ -51,6 +51,8 @@ class Op:
     linear: ClassVar[bool] = False
     #: Only moves elements about, so that it also carries a sparsity pattern.
     moves: ClassVar[bool] = False
+    #: Its result in NumPy never shares memory with an argument.
+    copies: ClassVar[bool] = False
 
     def evaluate(self, xp: Any, *args: Any) -> Any:
         """The value, with `xp` either `numpy` or `jax.numpy`."""
