@@ -15,10 +15,26 @@ if TYPE_CHECKING:
     from flatfit.bayesian.laplace import laplace as laplace
     from flatfit.bayesian.posterior import Posterior as Posterior
     from flatfit.bayesian.posterior import posterior as posterior
+    from flatfit.frequentist.contour import Contour as Contour
+    from flatfit.frequentist.derived import Derived as Derived
     from flatfit.frequentist.fit import Fit as Fit
     from flatfit.frequentist.fit import fit as fit
+    from flatfit.frequentist.fits import Fits as Fits
+    from flatfit.frequentist.goodness import Goodness as Goodness
+    from flatfit.frequentist.hypotest import HypoTest as HypoTest
+    from flatfit.frequentist.hypotest import Significance as Significance
+    from flatfit.frequentist.hypotest import hypotest as hypotest
+    from flatfit.frequentist.hypotest import significance as significance
+    from flatfit.frequentist.impacts import Impacts as Impacts
+    from flatfit.frequentist.limits import Limit as Limit
+    from flatfit.frequentist.limits import upper_limit as upper_limit
+    from flatfit.frequentist.many import fit_many as fit_many
     from flatfit.frequentist.profile import Interval as Interval
     from flatfit.frequentist.profile import Profile as Profile
+    from flatfit.frequentist.scan import Scan as Scan
+    from flatfit.frequentist.scan import scan as scan
+    from flatfit.frequentist.toys import toy_data as toy_data
+    from flatfit.frequentist.toys import toys as toys
     from flatfit.problems import FitError as FitError
     from flatfit.problems import FitWarning as FitWarning
     from flatfit.problems import InputError as InputError
@@ -31,6 +47,16 @@ _PUBLIC = {
     "bayesian.laplace": ("laplace", "Laplace"),
     "bayesian.posterior": ("posterior", "Posterior"),
     "frequentist.fit": ("fit", "Fit"),
+    "frequentist.contour": ("Contour",),
+    "frequentist.derived": ("Derived",),
+    "frequentist.fits": ("Fits",),
+    "frequentist.goodness": ("Goodness",),
+    "frequentist.hypotest": ("hypotest", "significance", "HypoTest", "Significance"),
+    "frequentist.impacts": ("Impacts",),
+    "frequentist.limits": ("upper_limit", "Limit"),
+    "frequentist.many": ("fit_many",),
+    "frequentist.scan": ("scan", "Scan"),
+    "frequentist.toys": ("toys", "toy_data"),
     "frequentist.profile": ("Interval", "Profile"),
     "problems": ("Problem", "FitError", "FitWarning", "InputError"),
     "results": ("load_result",),

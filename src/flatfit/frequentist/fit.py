@@ -3,19 +3,34 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
 from flatfit.arguments import Model, Setup, Values, prepare
 from flatfit.frequentist.profile import Interval, Profile, interval_of, profile_of
 from flatfit.objective.base import Array
-from flatfit.problems import warn_of
+from flatfit.problems import InputError, listed, warn_of
 from flatfit.results import Result, Table
 from flatfit.solver.diagnosis import Maximum
 from flatfit.solver.wording import problems_of
 from flatppl.executors.numpy_executor import Backend
+
+if TYPE_CHECKING:
+    from flatfit.frequentist.contour import Contour
+    from flatfit.frequentist.derived import Derived
+    from flatfit.frequentist.goodness import Goodness
+    from flatfit.frequentist.impacts import Impacts
+    from flatfit.frequentist.jobs import Resume
+
+PLOTS = ("data", "pulls", "correlations", "trace")
+R = TypeVar("R", bound=Result)
+
+
+def _warned(result: R) -> R:
+    warn_of(result.problems)
+    return result
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -43,14 +58,65 @@ class Fit(Result):
     def interval(self, name: str, level: float = 0.95) -> Interval:
         """The profile-likelihood interval of a parameter, or of one element such as "beta[2]"."""
         result = interval_of(self._setup, self._maximum, name, level, fit_at)
-        warn_of(result.problems)
-        return result
+        return _warned(replace(result, _fit=result.better_fit or self))
 
     def profile(self, name: str, points: Any = 21) -> Profile:
         """The log density, maximised over the others, at `points`: values, or how many to spread over 3 errors."""
-        result = profile_of(self._setup, self._maximum, name, points, fit_at)
-        warn_of(result.problems)
-        return result
+        return _warned(profile_of(self._setup, self._maximum, name, points, fit_at))
+
+    def contour(self, a: str, b: str, level: float = 0.95, points: int = 60) -> Contour:
+        """The joint profile-likelihood region of two parameters, along `points` rays from the maximum."""
+        from flatfit.frequentist.contour import contour_of
+
+        return _warned(contour_of(self._setup, self._maximum, a, b, level, points, fit_at))
+
+    def derived(self, name: str, data: Any = None) -> Derived:
+        """The value and the error of a computed binding. With `data`, that is a prediction for those data."""
+        from flatfit.frequentist.derived import derived_of
+
+        return _warned(derived_of(self._setup, self._maximum, name, data))
+
+    def impacts(self, poi: str | None = None, *, executor: Any = None, resume: Resume = None) -> Impacts:
+        """The shifts of `poi` when each other parameter is held one pre-fit width, or one error, up and down."""
+        from flatfit.frequentist.impacts import impacts_of
+
+        return _warned(impacts_of(self._setup, self._maximum, poi, executor, resume))
+
+    def pulls(self) -> dict[str, tuple[float, float]]:
+        """For each constrained parameter, its distance from its constraint's centre and its error, in its widths."""
+        from flatfit.frequentist.constraints import pulls_of
+
+        return pulls_of(self._setup, self._maximum)
+
+    def goodness_of_fit(self, toys: int | None = None, *, seed: int = 0, executor: Any = None) -> Goodness:
+        """The deviance from the saturated model, with a p-value from the chi-square law or from `toys` toys."""
+        from flatfit.frequentist.goodness import goodness_of
+        from flatfit.frequentist.hypotest import toys_for
+
+        return _warned(goodness_of(self._setup, self._maximum, toys_for(toys, seed, executor)))
+
+    def plot(self, ax: Any = None, *, kind: str | None = None, **figure: Any) -> Any:
+        """`kind` is "data", "pulls", "correlations" or "trace". By default the data, or if they cannot be drawn the correlations."""
+        from flatfit.display import frequentist_plots as plots
+        from flatfit.frequentist.comparison import panels
+
+        if kind not in (None, *PLOTS):
+            raise InputError(f"`kind` must be one of {listed(PLOTS)}, not {kind!r}")
+        if kind == "pulls":
+            return plots.pulls(self.pulls(), ax, **figure)
+        if kind == "trace":
+            heights = [height for _, height in self._maximum.path] or [self.logdensity]
+            return plots.trace(np.array(heights), self.logdensity, ax, **figure)
+        if kind != "correlations":
+            try:
+                found = panels(self._setup, self._maximum)
+            except InputError:
+                if kind == "data":
+                    raise
+            else:
+                return plots.data(found, ax, **figure)
+        free = np.flatnonzero(self.covariance.diagonal() != 0)
+        return plots.correlations([self.names[at] for at in free], self.correlation[np.ix_(free, free)], ax, **figure)
 
     def table(self) -> Table:
         coordinates, maximum = self._setup.coordinates, self._maximum
@@ -127,6 +193,4 @@ def fit(
         reml=reml,
         backend=backend,
     )
-    result = fit_at(*setup.solve(search))
-    warn_of(result.problems)
-    return result
+    return _warned(fit_at(*setup.solve(search)))

@@ -37,6 +37,20 @@ class Interval(Result):
     high: float
     #: A higher maximum that was met on the way. The interval is then taken about that.
     better_fit: Any = None
+    _fit: Any = None
+
+    def plot(self, ax: Any = None, **figure: Any) -> Any:
+        """The profile, with the interval on it."""
+        from flatfit.display import frequentist_plots
+
+        setup, maximum, sigmas = self._fit._setup, self._fit._maximum, sigmas_of(self.level)
+        peak = Peak.of(setup, maximum, self.name)
+        (index,), x = peak.indices, peak.maximum.x
+        offsets = np.array([self.low, self.high]) - x[index]
+        offsets = 1.3 * np.where(np.isfinite(offsets), offsets, np.array([-3, 3]) * sigmas * peak.first_step(index))
+        ends = peak.setup.box.towards(x, x + offsets[:, None], 1e-3)[:, index]
+        curve = profile_of(setup, maximum, self.name, np.linspace(*ends, 41), lambda *_: None)
+        return frequentist_plots.interval(self, curve, sigmas**2, ax, **figure)
 
     def table(self) -> Table:
         columns = {"parameter": [self.name], "value": [self.value], "low": [self.low], "high": [self.high]}
@@ -53,6 +67,11 @@ class Profile(Result):
     #: The height of the fit's own maximum.
     maximum: float
     better_fit: Any = None
+
+    def plot(self, ax: Any = None, **figure: Any) -> Any:
+        from flatfit.display import frequentist_plots
+
+        return frequentist_plots.profile(self, ax, **figure)
 
     def table(self) -> Table:
         columns = {self.name: self.points, "logdensity": self.logdensity, "drop": self.maximum - self.logdensity}
@@ -165,13 +184,15 @@ class _End:
         step = (self.sigmas - root) / slope if slope > 0 else math.inf
         if is_possible and (root < 2 * self.sigmas):
             self.near = found
-        # What is left after this step is about its square times the bend of the root, which its slope so far shows.
-        bend = (
-            abs(slope * self.distance / root - 1) + abs(root / self.sigmas - 1)
-            if slope > 0 and found.converged[0]
-            else 1e3
-        )
-        if (step / self.distance) ** 2 * bend < 1e-7 and self.distance + step <= self.room:
+        share, doubt = step / self.distance, 1e3
+        if slope > 0 and found.converged[0]:
+            # The cubic with the root's values and slopes here and at the maximum bends the step. Its own third
+            # order tells how far it can be trusted.
+            first, here = self.sigmas / self.first * self.distance / root, slope * self.distance / root
+            bend, third = first + 2 * here - 3, first + here - 2
+            doubt = abs(third) + abs(bend * share)
+            step -= self.distance * bend * share**2 / here if doubt < 0.1 else 0.0
+        if share**2 * doubt < 1e-6 and self.distance + step <= self.room:
             self.result = float(self.origin + self.side * (self.distance + step))
         elif self.outside - self.inside < 1e-8 * self.outside:
             self.result = self.target

@@ -51,6 +51,11 @@ class PatchSet(Mapping[str, Module]):
         """The place of a patch in the signal grid: a value for each of `labels`."""
         return tuple(self._patch(name)["metadata"].get("values", []).of(list))
 
+    def digest(self) -> str:
+        """Equal for equal backgrounds, patches and measurements."""
+        content = [self._background.value, [patch.value for patch in self._patches.values()], self._measurement]
+        return hashlib.sha256(json.dumps(content).encode()).hexdigest()
+
     def _patch(self, name: str) -> Json:
         if name not in self._patches:
             raise KeyError(f"there is no patch `{name}`{suggestion(str(name), self._patches)}")

@@ -1,0 +1,270 @@
+"""The profile likelihood ratio of one parameter of interest, on the observed and on the Asimov data."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cached_property
+from typing import Any, TypeVar
+
+import numpy as np
+
+from flatfit.arguments import Setup, Values, box_and_start
+from flatfit.frequentist.asimov import Averaged
+from flatfit.frequentist.experiment import Experiment
+from flatfit.frequentist.nearby import TOLERANCE, Neighbourhood, Points
+from flatfit.objective.base import Array, Objective
+from flatfit.objective.density import ModelDensity, settings, targets
+from flatfit.problems import FitError, InputError, Problem, listed
+from flatfit.solver.diagnosis import MOST_STEPS, Maximum, diagnose
+from flatfit.solver.errors import DOUBTFUL, inflation
+from flatfit.solver.newton import climb
+from flatfit.solver.wording import problems_of
+from flatppl.measures.likelihood import Likelihood
+
+T = TypeVar("T")
+#: A conditional fit this much above the free one shows that the free one is not the maximum.
+HIGHER = 1e-4
+_MOST_REFITS = 4
+#: A background value on an open end of the set is taken this far inside it.
+_INSIDE = 1e-12
+
+
+def poi_of(setup: Setup, poi: str | None) -> tuple[str, int]:
+    """The label of the parameter of interest, and its place among the flat model values."""
+    coordinates = setup.coordinates
+    if poi is None and setup.module is not None and (binding := (given := settings(setup.module)).poi):
+        poi = given.parameters[binding].name if binding in given.parameters else binding
+    if poi is None:
+        free = coordinates.labels_of(np.flatnonzero(setup.box.free))
+        if len(free) != 1:
+            raise InputError(f"name the parameter of interest with `poi`: one of {listed(free)}")
+        poi = free[0]
+    element = coordinates.element(poi, "`poi`")
+    if coordinates.own[element] >= 0 and not setup.box.free[coordinates.own[element]]:
+        raise InputError(f"the parameter of interest `{poi}` is fixed")
+    return coordinates.labels[element], element
+
+
+def statistic_of(name: str, ratio: Any, best: Any, value: float) -> Any:
+    """The one-sided statistics are 0 where the estimate lies on the other side of the tested value."""
+    is_zero = best > value if name in ("q", "qtilde") else best < value if name == "q0" else False
+    return np.where(is_zero, 0.0, ratio)
+
+
+class _Higher(Exception):
+    def __init__(self, x: Array) -> None:
+        self.x = x
+
+
+class Curve:
+    """The profile in the coordinate `index`. Each point is reached from the nearest that is known."""
+
+    def __init__(self, near: Neighbourhood, index: int) -> None:
+        self.near, self.index, self.top = near, index, float(near.top.value[0])
+        self.known = near.top.x.copy()
+
+    @property
+    def best(self) -> float:
+        return float(self.known[0, self.index])
+
+    def at(self, values: Array) -> Points:
+        nearest = np.abs(values[:, None] - self.known[:, self.index]).argmin(axis=1)
+        found = self.near.at(np.full(values.size, self.index), values, self.known[nearest])
+        self.known = np.vstack([self.known, found.x[np.isfinite(found.value)]])
+        return found
+
+    def ratio(self, found: Points) -> Array:
+        """Twice the drop from the top."""
+        return np.maximum(2 * (self.top - found.value), 0.0)
+
+
+class Ratio:
+    """`null` is the value of the parameter of interest under the background hypothesis.
+
+    If `is_bounded`, its estimate is kept from going below that.
+    """
+
+    def __init__(
+        self, setup: Setup, poi: str | None, null: float, is_bounded: bool, bounds: Values, search: bool | None
+    ) -> None:
+        _require_likelihood(setup)
+        self.name, element = poi_of(setup, poi)
+        setup = setup.exposing([element], setup.start)
+        self.index = int(setup.coordinates.own[element])
+        # An imported file's upper bound is only a range to search, which a limit may well pass.
+        if not any(element in setup.coordinates.elements(name, "`bounds`") for name in bounds or {}):
+            choices = replace(
+                setup.choices, high=np.where(np.arange(setup.choices.high.size) == element, np.nan, setup.choices.high)
+            )
+            setup = replace(setup, choices=choices, box=box_and_start(setup.coordinates, choices)[0])
+        low, self.high = float(setup.box.low[self.index]), float(setup.box.high[self.index])
+        if not low <= null < self.high:
+            raise InputError(
+                f"the background hypothesis is `{self.name}` = {null:g}, but it ranges from {low:g} to {self.high:g}; "
+                "give another `null`"
+            )
+        self.is_bounded = is_bounded or null == low
+        self.named_null = float(null)
+        self.null = null + (_INSIDE * max(1.0, abs(null)) if null == low and setup.box.open_low[self.index] else 0.0)
+        if self.is_bounded:
+            lows = np.where(np.arange(setup.choices.low.size) == element, self.null, setup.choices.low)
+            choices = replace(
+                setup.choices, low=lows, start=np.fmax(setup.choices.start, lows) + 0 * setup.choices.start
+            )
+            box = box_and_start(setup.coordinates, choices)[0]
+            start = setup.start.copy()
+            start[self.index] = max(start[self.index], self.null)
+            setup = replace(setup, choices=choices, box=box, start=start)
+        self.setup, self.search = setup, search
+        self.problems: list[Problem] = []
+        self._fit()
+
+    @cached_property
+    def _experiment(self) -> Experiment:
+        return Experiment.of(self.setup.density)
+
+    def _fit(self) -> None:
+        """From given starts, one climb under the programs that the Asimov data will use. Else as `fit` does."""
+        setup = self.setup
+        if not self.search and setup.given[setup.box.free].all() and self.has_asimov:
+            objective = self._experiment.observed or setup.objective
+            end = climb(objective, setup.start[None], setup.box, tolerance=max(TOLERANCE, objective.tolerance))
+            near = Neighbourhood(objective, setup.box, end)
+            if near.covariance is not None and inflation(end.curvature[0], near.covariance) < DOUBTFUL:
+                self.observed = Curve(near, self.index)
+                return
+        self.setup, maximum = setup.solve(self.search)
+        self._adopt(self.setup.objective, maximum)
+
+    def _adopt(self, objective: Objective, maximum: Maximum) -> None:
+        problems = [p for p in problems_of(maximum, self.setup.coordinates) if p.kind != "at_bound"]
+        if "unfinished" in maximum.causes or maximum.value == math.inf:
+            raise FitError(problems)
+        top = replace(maximum.end[[0]], x=maximum.x[None].copy(), value=np.array([maximum.value]))
+        self.observed, self.problems = Curve(Neighbourhood(objective, self.setup.box, top), self.index), problems
+
+    def settled(self, compute: Callable[[], T]) -> T:
+        """`compute()`, begun again from a new free fit whenever a conditional one turns out higher."""
+        for _ in range(_MOST_REFITS):
+            try:
+                return compute()
+            except _Higher as higher:
+                objective, box = self.observed.near.objective, self.setup.box
+                self._adopt(
+                    objective, diagnose(objective, box, climb(objective, higher.x[None], box, most_steps=MOST_STEPS))
+                )
+                for name in ("background", "asimov"):
+                    vars(self).pop(name, None)
+        message = (
+            f"fits with `{self.name}` held kept beating the free fit, so its maximum is unknown. Try `search=True`."
+        )
+        raise FitError([Problem("not_converged", (self.name,), message)])
+
+    def require_inside(self, value: float) -> None:
+        box = self.setup.box
+        if not (math.isfinite(value) and box.contains(np.full(box.low.size, value))[self.index]):
+            raise InputError(
+                f"`{self.name}` cannot be {value:g}: it ranges from {box.low[self.index]:g} to {self.high:g}"
+            )
+
+    def report(self, problem: Problem) -> None:
+        if not any(known.kind == problem.kind and known.parameters == problem.parameters for known in self.problems):
+            self.problems.append(problem)
+
+    def _checked(self, found: Points, values: Array, data: str) -> Points:
+        for value in values[np.isnan(found.value)][:1]:
+            message = (
+                f"the fit to the {data} data with `{self.name}` = {value:g} did not converge, so what needs it is NaN. "
+                "Look at `profile`, or give `bounds` that keep the model valid."
+            )
+            self.report(Problem("not_converged", (self.name,), message))
+        return found
+
+    def on_observed(self, values: Array) -> Points:
+        found = self.observed.at(values)
+        if (higher := found.value > self.observed.top + HIGHER + 1e-11 * abs(self.observed.top)).any():
+            raise _Higher(found.x[higher][0])
+        return self._checked(found, values, "observed")
+
+    def on_asimov(self, values: Array, curve: Curve) -> Points:
+        return self._checked(curve.at(values), values, "Asimov")
+
+    def conditional(self, value: float) -> Points:
+        """The one fit to the observed data with the parameter of interest at `value`."""
+        top = self.observed.near.top
+        if value == self.observed.best:
+            return Points(top.x, top.value, top.gradient[:, self.index], top.converged)
+        return self.on_observed(np.array([value]))
+
+    @cached_property
+    def background(self) -> Points:
+        return self.conditional(self.null)
+
+    def drawable(self, found: Points) -> Array:
+        """The point of a conditional fit, for data to be made from."""
+        if not np.isfinite(found.value[0]):
+            value = found.x[0, self.index]
+            cause = "did not converge" if np.isnan(found.value[0]) else "finds the data impossible"
+            message = (
+                f"the fit with `{self.name}` = {value:g} {cause}, so there is nothing to base expected results on. "
+                "Give the model some background, another `null`, or `bounds` that keep it valid."
+            )
+            raise FitError([Problem("not_converged", (self.name,), message)])
+        return np.asarray(found.x[0])
+
+    def require_regular_background(self) -> None:
+        """The asymptotic laws need every other parameter to keep its meaning without the signal."""
+        if not self.background.is_regular[0] and np.isfinite(self.background.value[0]):
+            objective, box = self.observed.near.objective, self.setup.box.holding([self.index])
+            maximum = diagnose(objective, box, climb(objective, self.background.x, box, most_steps=MOST_STEPS))
+            for problem in problems_of(maximum, self.setup.coordinates):
+                if problem.kind != "at_bound":
+                    message = f"the asymptotic formulas do not hold; use toys. With `{self.name}` = {self.null:g}, {problem.message}"
+                    self.report(replace(problem, message=message))
+
+    def search_if_irregular(self) -> None:
+        """A parameter without meaning under the background, such as a peak's place, gives a maximum at every bump."""
+        if self.search is None and not self.background.is_regular[0]:
+            self.search = True
+            self._fit()
+
+    @property
+    def has_asimov(self) -> bool:
+        return isinstance(self.setup.density, ModelDensity)
+
+    def asimov_about(self, x: Array) -> Curve:
+        """The profile of the mean log density of data that are drawn at `x`, which is its maximum."""
+        mean_data = self._experiment.mean_data
+        objective = Averaged(self._experiment, x) if mean_data is None else mean_data.at(x)
+        value = objective.slopes(x[None])[0][0]
+        if not np.isfinite(value):
+            message = f"the Asimov data at `{self.name}` = {x[self.index]:g} have no finite log density; use toys."
+            raise FitError([Problem("no_finite_start", (self.name,), message)])
+        return Curve(self.observed.near.about(objective, x, value), self.index)
+
+    @cached_property
+    def asimov(self) -> Curve:
+        return self.asimov_about(self.drawable(self.background))
+
+    def check_precision(self, curve: Curve) -> None:
+        """Simulated Asimov data are judged at the last point that was fitted to them."""
+        objective = curve.near.objective
+        if isinstance(objective, Averaged) and (noise := objective.noise(curve.known[-1])) > 0.03:
+            message = (
+                f"the Asimov data had to be simulated, which leaves their statistic uncertain by {noise:.0%}; use toys."
+            )
+            self.report(Problem("poor_approximation", (self.name,), message))
+
+    @property
+    def method(self) -> str:
+        is_simulated = self.has_asimov and self._experiment.mean_data is None
+        return "asymptotic, simulated Asimov data" if is_simulated else "asymptotic"
+
+
+def _require_likelihood(setup: Setup) -> None:
+    if isinstance(setup.density, ModelDensity) and not isinstance(setup.density.target.subject, Likelihood):
+        names = targets(setup.module)["likelihood"] if setup.module else []
+        remedy = f"name {listed(names)} as the target" if names else "make one with `likelihoodof`"
+        raise InputError(f"a test needs a likelihood, and `{setup.density.name}` is not one; {remedy}")

@@ -1,0 +1,144 @@
+"""`scan`: one test for each signal model of a patch set."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from flatfit.arguments import Values, prepare
+from flatfit.frequentist import jobs
+from flatfit.frequentist.hypotest import HypoTest, require_statistic, test_of, toys_for
+from flatfit.frequentist.ratio import Ratio
+from flatfit.problems import FitError, InputError, Problem, listed, warn_of
+from flatfit.results import Result, Table
+from flatppl import Module
+from flatppl.importers.documents import JsonSource
+from flatppl.importers.patch_set import PatchSet
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Scan(Result, Mapping[str, HypoTest]):
+    """A dict from the name of each patch to its test. A patch whose fits failed has NaN, and the reason."""
+
+    tests: Mapping[str, HypoTest]
+    #: The axes of the signal grid, and the place of each patch on them.
+    labels: tuple[str, ...]
+    points: Mapping[str, tuple[float | str, ...]]
+
+    def __getitem__(self, name: str) -> HypoTest:
+        return self.tests[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.tests)
+
+    def __len__(self) -> int:
+        return len(self.tests)
+
+    def table(self) -> Table:
+        rows = np.array([[test.cls if test.is_for_limits else test.p_value, *test.expected] for test in self.values()])
+        first = next(iter(self.values()))
+        names = (
+            "CLs" if first.is_for_limits else "p-value",
+            "-2 sigma",
+            "-1 sigma",
+            "expected",
+            "+1 sigma",
+            "+2 sigma",
+        )
+        title = f"Tests of {first.poi} = {first.value:g} for {len(self)} signal models"
+        return Table(title, {"patch": list(self), **dict(zip(names, rows.T, strict=True))})
+
+    def plot(self, ax: Any = None, *, level: float = 0.95, **figure: Any) -> Any:
+        """The exclusion contours of a two-dimensional grid; for any other, CLs patch by patch."""
+        from flatfit.display import frequentist_plots
+
+        return frequentist_plots.scan(self, ax, level, **figure)
+
+
+@dataclass
+class _ScanJob(jobs.Job):
+    """A piece is the module of one patch."""
+
+    value: float
+    statistic: str
+    poi: str | None
+    choices: dict[str, Values]
+    toys: int | None
+    seed: int
+    label = "scan"
+
+    def __call__(self, piece: Module) -> jobs.Outcome:
+        try:
+            setup = prepare(piece, **self.choices)  # type: ignore[arg-type]
+            ratio = Ratio(setup, self.poi, 0.0, self.statistic == "qtilde", self.choices["bounds"], None)
+            test = test_of(ratio, self.statistic, self.value, toys_for(self.toys, self.seed, None))
+        except FitError as error:
+            test = HypoTest(
+                poi=self.poi or piece.pyhf.poi or "",
+                value=self.value,
+                null=0.0,
+                statistic=self.statistic,
+                method="none",
+                expected=np.full(5, math.nan),
+                problems=error.problems,
+                **dict.fromkeys(("best", "observed", "p_value", "cls", "clsb", "clb"), math.nan),  # type: ignore[arg-type]
+            )
+        fields = {name: item for name, item in vars(test).items() if item is not None}
+        return fields | {"problems": json.dumps([dataclasses.astuple(problem) for problem in test.problems])}
+
+
+def _restored(outcome: jobs.Outcome) -> HypoTest:
+    fields: dict[str, Any] = {name: x.item() if isinstance(x, np.generic) else x for name, x in outcome.items()}
+    problems = tuple(Problem(kind, tuple(names), text) for kind, names, text in json.loads(fields.pop("problems")))
+    return HypoTest(**fields, problems=problems)
+
+
+def scan(
+    background: JsonSource | PatchSet,
+    patchset: JsonSource | None = None,
+    value: float = 1.0,
+    *,
+    patches: Sequence[str] | None = None,
+    measurement: str | None = None,
+    start: Values = None,
+    fixed: Values = None,
+    bounds: Values = None,
+    poi: str | None = None,
+    statistic: str = "qtilde",
+    toys: int | None = None,
+    seed: int = 0,
+    executor: Any = None,
+    resume: jobs.Resume = None,
+) -> Scan:
+    """`hypotest` for each patch of a pyhf patch set, or for those named in `patches`. It takes a `PatchSet` too."""
+    require_statistic(statistic)
+    if not isinstance(background, PatchSet):
+        if patchset is None:
+            raise InputError("`scan` needs a background workspace and a patch set")
+        background = PatchSet(background, patchset, measurement=measurement)
+    models, names = background, list(dict.fromkeys(background if patches is None else patches))
+    if unknown := [name for name in names if name not in models]:
+        raise InputError(f"the patch set has no {listed(unknown)}; it has {listed(list(models))}")
+    if not names:
+        raise InputError("there is no patch to test")
+    job = _ScanJob(float(value), statistic, poi, {"start": start, "fixed": fixed, "bounds": bounds}, toys, seed)
+    pieces = [jobs.Piece(name, partial(models.__getitem__, name)) for name in names]
+    outcomes = jobs.run(job, pieces, executor, resume, None if resume is None else models.digest())
+    tests = {piece.key: _restored(outcome) for piece, outcome in outcomes}
+    result = Scan(
+        tests={name: tests[name] for name in names},
+        labels=models.labels,
+        points={name: models.point(name) for name in names},
+        problems=tuple(
+            replace(p, message=f"patch {name}: {p.message}") for name in names for p in tests[name].problems
+        ),
+    )
+    warn_of(result.problems)
+    return result
