@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
-
 import flatppl
-from flatppl.api.module import externals_of
+from flatfit.problems import InputError
+from flatppl.api.module import externals_of, graph_of, rebound
 
 
 class Bound(NamedTuple):
@@ -18,13 +19,36 @@ class Bound(NamedTuple):
 
 
 def read_model(model: flatppl.Module | str | os.PathLike[str]) -> flatppl.Module:
-    return model if isinstance(model, flatppl.Module) else flatppl.load(model)
+    """A module, or the one in a FlatPPL file, folder or bundle, or in a pyhf or HS3 file."""
+    if isinstance(model, flatppl.Module):
+        return model
+    name = os.fspath(model)
+    if not os.path.exists(name) and "://" not in name:
+        if "\n" in name:
+            raise InputError("the model must be a path or a module; make a module of text with `flatppl.flatppl(text)`")
+        from flatfit.data.sources import missing_file
+
+        raise missing_file(name)
+    if name.lower().endswith((".json", ".json.gz")):
+        from flatppl.importers.formats import from_json
+
+        return from_json(Path(name))
+    return flatppl.load(model)
 
 
-def bind(module: flatppl.Module, data: Any) -> Bound:
-    if data is None:
+def bind(
+    module: flatppl.Module, data: Any, target: str | None = None, codings: Mapping[str, tuple[str, ...]] | None = None
+) -> Bound:
+    """`module` with the externals that `data` gives, whether or not they had values.
+
+    All that the binding `target` reads must have a value afterwards. `codings` are those of an earlier call, for new
+    data with the same labels. For many data sets, `binding.Binder(module).check(data)` gives just the values.
+    """
+    node = graph_of(module).bindings.get(target or "")
+    if data is None and (node is None or not externals_of(module)):
         return Bound(module, {})
-    if isinstance(data, str | os.PathLike):
-        table = np.genfromtxt(data, delimiter=",", names=True, dtype=None)
-        data = {name: table[name] for name in table.dtype.names or ()}
-    return Bound(module.set(**{name: data[name] for name in externals_of(module) if name in data}), {})
+    from flatfit.data.binding import Binder
+
+    binder = Binder(module)
+    values, coded = binder.check({} if data is None else data, binder.externals_behind([node] if node else []), codings)
+    return Bound(rebound(module, values) if values else module, coded)

@@ -1,0 +1,147 @@
+"""Tables in text files. This finds the header and the separator; Polars reads the rows."""
+
+from __future__ import annotations
+
+import csv
+import io
+import re
+from collections import Counter
+from collections.abc import Collection
+from functools import cache
+from itertools import chain
+from typing import NamedTuple
+
+import numpy as np
+import polars as pl
+
+from flatfit.data.columns import Column, name_key
+from flatfit.data.numbers import marks_shown
+from flatfit.problems import InputError
+
+_SEPARATORS = (",", ";", "\t", "|", " ")
+#: The header is looked for in this many lines, and each is compared with a few that follow it.
+_TOP_LINES, _FOLLOWING = 200, 20
+_NUMBER = re.compile(r"[-+\N{MINUS SIGN}]?[.,]?\d[\d.,]*([eEdD][-+]?\d+)?")
+#: "#1" may be a label and "#N/A" is a missing value, so a comment needs its space.
+_COMMENT = r"(?m)^#(?: .*)?$"
+_SUMMARY = re.compile(r"(?i)(grand |sub)?totals?:?|sum:?|summe|gesamt|mean|average")
+
+
+class _Layout(NamedTuple):
+    separator: str
+    #: The number of lines above the first row of data.
+    top: int
+    #: Empty where the file has no header.
+    names: list[str]
+    width: int
+
+
+def _fields(line: str, separator: str) -> list[str]:
+    spaced = " ".join(line.split()) if separator == " " else line
+    return [field.strip() for field in next(csv.reader([spaced], delimiter=separator, skipinitialspace=True), [])]
+
+
+def _layout(lines: list[str], wanted: Collection[str]) -> _Layout | None:
+    """The line with the most wanted names is the header. Among equals, it is the first that is as wide as the next."""
+    keys = {name_key(name) for name in wanted}
+    best, best_score = None, ()
+    for separator in _SEPARATORS:
+        rows = [(at, _fields(line.removeprefix("# "), separator)) for at, line in enumerate(lines)]
+        rows = [(at, row) for at, row in rows if any(row)]
+        for place, (at, row) in enumerate(rows[:_TOP_LINES]):
+            below = [row for at, row in rows[place + 1 : place + 1 + _FOLLOWING] if not lines[at].startswith("# ")]
+            width = Counter(map(len, below or [row])).most_common(1)[0][0]
+            named = len(keys.intersection(map(name_key, row)))
+            is_data = all(_NUMBER.fullmatch(field) for field in row if field)
+            fits = width == len(row) or (width == len(row) + 1 and not any(r[-1] for r in below if len(r) == width))
+            is_full = 2 * sum(map(bool, row)) > len(row)
+            splits = len(row) > 1 and (separator != " " or is_data or any(map(_NUMBER.fullmatch, chain(*below))))
+            # "1,5;2,5" is split by its semicolon.
+            score = (named, fits, is_full, not lines[at].startswith("# "), -at, splits, separator in ";\t")
+            if score > best_score:
+                size = max(width, len(row)) if fits else len(row)
+                best_score, best = score, _Layout(separator, at + (not is_data), [] if is_data else row, size)
+            if is_data and named == 0 and fits and len(below) == _FOLLOWING and best_score[0]:
+                break
+    return best
+
+
+def _irregular_rows(body: str, layout: _Layout, source: str) -> pl.DataFrame:
+    """Polars does not say where a row is too long, and takes a quote inside a cell to open a string."""
+    rows: list[list[str]] = []
+    try:
+        for row in csv.reader(io.StringIO(body), delimiter=layout.separator, skipinitialspace=True, strict=True):
+            if len(row) > layout.width and any(map(str.strip, row)):
+                raise csv.Error(
+                    f"it has {len(row)} cells, but the table has {layout.width} columns; "
+                    f"a cell that holds {layout.separator!r} needs quotes"
+                )
+            rows.append((row + [""] * layout.width)[: layout.width])
+    except csv.Error as error:
+        cause = str(error) if "cells" in str(error) else f"a quote is out of place or never closed ({error})"
+        raise InputError(f"{source}, row {layout.top + len(rows) + 1}: {cause}") from None
+    return pl.DataFrame(rows, schema=_schema(layout), orient="row")
+
+
+def _schema(layout: _Layout) -> dict[str, type[pl.String]]:
+    return {str(at): pl.String for at in range(layout.width)}
+
+
+def _rows(body: str, layout: _Layout, source: str) -> pl.DataFrame:
+    """A row of strings for each row of the file, blank or not."""
+    if "#" in body:
+        body = re.sub(_COMMENT, "", body)
+    if layout.separator == " ":
+        body = pl.Series([body]).str.replace_all(r"[ \t]+", " ").str.replace_all(r"(?m)^ | $", "").item()
+    try:
+        frame = pl.read_csv(body.encode(), has_header=False, separator=layout.separator, schema=_schema(layout))
+        if frame.height == body.count("\n") + (not body.endswith("\n")):
+            return frame
+    except pl.exceptions.PolarsError:
+        pass
+    return _irregular_rows(body, layout, source)
+
+
+def _refuse_summary(frame: pl.DataFrame, row: int, source: str) -> None:
+    """A last row of totals would be fitted as one more observation."""
+    for cells in frame.iter_columns():
+        if _SUMMARY.fullmatch(word := (cells[-1] or "").strip()) and (cells == cells[-1]).sum() == 1:
+            raise InputError(
+                f'{source}, row {row}: "{word}" marks a summary of the rows above, not data; remove the row'
+            )
+
+
+def read_delimited(text: str, source: str, wanted: Collection[str]) -> list[Column]:
+    """The columns of a table. In a file without a header, their names are empty."""
+    if "\r" in text:
+        text = text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
+    lines = text.split("\n", _TOP_LINES + _FOLLOWING)
+    try:
+        layout = _layout([line.replace("\0", "") for line in lines[: _TOP_LINES + _FOLLOWING]], wanted)
+    except csv.Error as error:
+        raise InputError(f"{source} is not a table of text: {error}") from None
+    if layout is None:
+        raise InputError(f"{source} is empty")
+    frame = _rows(text[sum(map(len, lines[: layout.top])) + layout.top :], layout, source)
+    is_filled = frame.select(pl.any_horizontal(pl.all().str.strip_chars().fill_null("") != "")).to_series()
+    rows = is_filled.arg_true().to_numpy().astype(int) + layout.top + 1
+    if not rows.size:
+        raise InputError(f"{source} has no rows of data under its header")
+    frame = frame.filter(is_filled)
+    _refuse_summary(frame, rows[-1], source)
+    skips = np.flatnonzero(np.diff(rows) > 1) if layout.width == 1 else ()
+    gap = int(rows[skips[0]]) + 1 if len(skips) else None
+
+    @cache
+    def decimal_mark(own: str) -> str | None:
+        shown = set().union(*map(marks_shown, frame.iter_columns()))
+        if len(shown) == 1 and (layout.separator != "," or "." in shown or own == ","):
+            return shown.pop()
+        return "." if own == "." and (layout.separator == "," or (layout.separator != ";" and not shown)) else None
+
+    names = layout.names + [""] * (layout.width - len(layout.names))
+    return [
+        Column(name, source, cells, rows, decimal_mark, gap)
+        for name, cells in zip(names, frame.iter_columns(), strict=True)
+        if name or cells.str.strip_chars().str.len_bytes().sum()
+    ]
