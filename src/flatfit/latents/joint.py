@@ -75,6 +75,13 @@ def _with_sparse_products(node: Node) -> Node:
     return P.expand(P.total(weights.T * P.take(P.flatten(node.args[1]), columns.T), 0))
 
 
+def _with_tests_settled(node: Node) -> Node:
+    """A rewrite rule: a comparison that the ranges decide, such as whether an exponential is at least 0."""
+    if node.op is not P.less_equal or node.value is not None:
+        return node
+    return P.broadcast(P.at_least(node.args[1], node.args[0]), node.shape)
+
+
 def coordinates_read(nodes: Sequence[Node], theta: Node) -> Array:
     """A mask of the coordinates that `nodes` are computed from."""
     read = np.zeros(theta.size, bool)
@@ -125,7 +132,7 @@ class Joint:
             for _ in range(len(members) + 1):
                 nodes = P.substitute(nodes, members)
                 if not P.dependents(nodes, members):
-                    return P.rewrite(nodes, _with_sparse_products)
+                    return P.rewrite(nodes, lambda node: _with_sparse_products(_with_tests_settled(node)))
             raise InputError("the sets of the hidden draws depend on one another in a cycle")
 
         self.terms = map_terms(resolved, [*others, *priors])

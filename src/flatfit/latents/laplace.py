@@ -15,8 +15,7 @@ from flatfit.solver.newton import Status, climb
 
 #: How near the mode must be, in standard deviations. The log determinant feels that distance in first order.
 TOLERANCE = 1e-7
-#: A predicted mode is corrected by full Newton steps if none moves a draw by more standard deviations than this.
-_NEAR = 3.0
+#: A predicted mode is corrected by full Newton steps while each gains much. Otherwise the solver takes over.
 _MOST_CORRECTIONS = 8
 
 
@@ -73,30 +72,31 @@ class Laplace:
         All lanes take the same steps, so that what is left of the error cancels in differences between them.
         """
         programs, u = self.programs, np.array(start)
-        before, has_climbed = np.full(len(x), np.inf), np.zeros(len(x), bool)
-        for _ in range(2 * _MOST_CORRECTIONS):
+        last, height, before = u, np.full(len(x), -np.inf), np.full(len(x), np.inf)
+        has_climbed = np.zeros(len(x), bool)
+        for count in range(2 * _MOST_CORRECTIONS):
             value, slope, matrix = programs.second_order(x, u, *data)
             is_same = known is not None and programs.is_gaussian and np.array_equal(known.matrices, matrix)
             factors = known if known is not None and is_same else Factorisation(programs.structure, matrix)
             step = factors.solve(slope)
             squared = np.vecdot(step, slope)
-            is_valid = factors.ok & np.isfinite(value + squared)
+            is_done = is_valid = factors.ok & np.isfinite(value + squared)
             if programs.is_gaussian:
-                is_done = is_valid
                 break
             # Rounding ends the fall of the decrement, sooner if the draws are far from zero in their own errors.
             is_falling = squared < 0.5 * before
             is_done = is_valid & ((squared <= tolerance**2) | (~is_falling & (squared < 1e-8)))
             if is_done.all():
                 break
-            is_near = (np.square(step) * matrix[:, : u.shape[1]]).max(axis=1) <= _NEAR**2
-            is_astray = ~is_done & ~(is_valid & is_falling & is_near)
+            has_risen = (value > height) | (before < 1e-2)
+            is_astray = ~is_done & ~(is_valid & is_falling & has_risen & (has_climbed | (count < _MOST_CORRECTIONS)))
             if (is_done | (is_astray & has_climbed)).all():
                 break
-            u, before = np.where(is_astray[:, None], u, u + step), np.where(is_done, 0.0, squared)
+            last = np.where(has_risen[:, None], u, last)
+            u, height, before = np.where(is_astray[:, None], last, u + step), value, np.where(is_done, 0.0, squared)
             if (rows := np.flatnonzero(is_astray & ~has_climbed)).size:
                 u[rows] = self._climbed(x[rows], np.nan_to_num(u[rows]), [array[rows] for array in data])
-                has_climbed[rows], before[rows] = True, np.inf
+                has_climbed[rows], height[rows], before[rows] = True, -np.inf, np.inf
         mode = u + step
         if programs.is_gaussian and (squared > 1e3 * (1 + np.abs(value + squared / 2))).any():
             value, squared = programs.value(x, mode, *data)[0], 0 * squared  # the sum would cancel

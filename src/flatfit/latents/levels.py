@@ -16,16 +16,24 @@ from flatfit.objective.base import Array
 #: A level must take this share of the rows, and this many, or dense blocks do better.
 _LEAST_SHARE, _FEWEST_ROWS = 0.05, 4
 _ROUNDS = 4
+_MOST_LANES_KEPT, _LONGEST_KEPT = 32, 2**15
 
 
-def summed(values: Array, index: Array, size: int) -> Array:
-    """Sums by position, along the last axis."""
-    count = math.prod(values.shape[:-1])
-    if not index.size:
-        return np.zeros((*values.shape[:-1], size))
-    if count > 1:
-        index = (index + np.arange(0, count * size, size)[:, None]).ravel()
-    return np.bincount(index, values.ravel(), count * size).reshape(*values.shape[:-1], size)
+class Sums:
+    """Adds up values by their position in `index`, along the last axis."""
+
+    def __init__(self, index: Array, size: int) -> None:
+        self.index, self.size, self._for_lanes = index, size, {1: index}
+
+    def __call__(self, values: Array) -> Array:
+        count = math.prod(values.shape[:-1])
+        if not self.index.size:
+            return np.zeros((*values.shape[:-1], self.size))
+        if (index := self._for_lanes.get(count)) is None:
+            index = (self.index + np.arange(0, count * self.size, self.size)[:, None]).ravel()
+            if count <= _MOST_LANES_KEPT and index.size <= _LONGEST_KEPT:
+                self._for_lanes[count] = index
+        return np.bincount(index, values.ravel(), count * self.size).reshape(*values.shape[:-1], self.size)
 
 
 def picked(values: Array, index: Array) -> Array:
@@ -120,7 +128,10 @@ class Level:
             np.concatenate([np.arange(self.rest.size), slots[: kept.size]]),
             slots[kept.size :],
         )
-        self.direct_at = np.concatenate([self.kept_at, self.ends])
+        self.into_left = Sums(np.concatenate([self.kept_at, self.ends]), self.after.slots)
+        self.pairs_into_left = Sums(self.pairs_at, self.after.slots)
+        self.by_end, self.by_owner = Sums(self.ends, self.rest.size), Sums(self.owners, self.pivots.size)
+        self.by_first, self.by_second = Sums(self.first, arms.size), Sums(self.second, arms.size)
         self.row_order = np.argsort(np.concatenate([self.pivots, self.rest]))
         self.slot_order = np.argsort(np.concatenate([self.pivots, self.arms, self.kept]))
 
@@ -129,11 +140,11 @@ class Level:
         pivots, arms = picked(matrices, self.pivots), picked(matrices, self.arms)
         ratios = arms / picked(pivots, self.owners)
         direct = np.concatenate([picked(matrices, self.kept), -ratios * arms], -1)
-        left = summed(direct, self.direct_at, self.after.slots)
+        left = self.into_left(direct)
         if self.first.size:
             products = picked(ratios, self.first)
             products *= picked(arms, self.second)
-            left -= summed(products, self.pairs_at, self.after.slots)
+            left -= self.pairs_into_left(products)
         return Eliminated(self, pivots, ratios), left
 
 
@@ -148,12 +159,12 @@ class Eliminated(NamedTuple):
         """The pivots' part of a solution if the rest were zero, and the right side for the rest."""
         level = self.level
         own = picked(b, level.pivots)
-        passed = summed(self.ratios * picked(own, level.owners), level.ends, level.rest.size)
+        passed = level.by_end(self.ratios * picked(own, level.owners))
         return own / self.pivots, picked(b, level.rest) - passed
 
     def backward(self, own: Array, rest: Array) -> Array:
         level = self.level
-        own = own - summed(self.ratios * picked(rest, level.ends), level.owners, level.pivots.size)
+        own = own - level.by_owner(self.ratios * picked(rest, level.ends))
         return picked(np.concatenate([own, rest], -1), level.row_order)
 
     def inverse(self, left: Array) -> Array:
@@ -162,9 +173,9 @@ class Eliminated(NamedTuple):
         arms = ratios * picked(left, level.ends)
         if level.first.size:
             between = picked(left, level.pairs_at)
-            for one, other in ((level.first, level.second), (level.second, level.first)):
+            for by_one, other in ((level.by_first, level.second), (level.by_second, level.first)):
                 products = picked(ratios, other)
                 products *= between
-                arms += summed(products, one, level.arms.size)
-        diagonal = 1 / self.pivots + summed(ratios * arms, level.owners, level.pivots.size)
+                arms += by_one(products)
+        diagonal = 1 / self.pivots + level.by_owner(ratios * arms)
         return picked(np.concatenate([diagonal, -arms, picked(left, level.kept_at)], -1), level.slot_order)

@@ -1,7 +1,7 @@
 """The log density of the parameters with the hidden draws integrated out, as an objective for the solver.
 
 The gradient is exact, and the curvature is its differences. For a small model these cost little, since
-all the points are lanes of one batch. For a large one most of the way is covered without them: see `secant`.
+all the points are lanes of one batch. For a large one most of the way is covered without them: see `guides`.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ import numpy as np
 from flatfit.latents import starts
 from flatfit.latents.anchors import Anchor, Anchors
 from flatfit.latents.laplace import TOLERANCE, Integral, Laplace
-from flatfit.latents.secant import Secant
+from flatfit.latents.guides import Secant, Steadied
 from flatfit.objective import faults
 from flatfit.objective.base import Array, Box, Derivatives, Hint, Objective
 from flatfit.objective.structure import unit_scales
@@ -27,6 +27,8 @@ from flatppl.measures.base import map_terms
 
 #: The step of a difference, in conditional standard errors.
 _STEP = 2e-4
+#: From more standard errors away than this, a predicted mode needs several corrections.
+_FAR = 3.0
 #: With a smaller eigenvalue, on a unit diagonal, one-sided differences are too coarse.
 _DELICATE = 5e-3
 #: The work of a Hessian past which it is taken only at the end, and that of the calls for any evaluation.
@@ -112,7 +114,7 @@ class Marginal(Objective):
         """For each coordinate, a step of `share` standard errors that stays in the set."""
         sizes = np.maximum(np.abs(x), 1.0)
         if curvature is None:
-            steps = share * 1e-2 * np.where(x == 0, 1.0, np.abs(x))
+            steps = share * 1e-2 * np.where(np.abs(x) < 1e-8, 1.0, np.abs(x))
         else:
             steps = share * np.fmin(
                 np.abs(curvature.diagonal(0, -2, -1)) ** -0.5, np.minimum(1e3 * sizes, self._high - self._low)
@@ -133,7 +135,7 @@ class Marginal(Objective):
         rise, response = ((array[:, 1:] - array[:, :1]) / steps[..., None] for array in (gradient, mode))
         return [found.value[:: size + 1], gradient[:, 0], -(rise + rise.mT) / 2, mode[:, 0], response]
 
-    def _all_at_once(self, x: Array, data_sets: Array) -> list[Array]:
+    def _all_at_once(self, x: Array, data_sets: Array, tolerance: float) -> list[Array]:
         count, size = x.shape
         near = [self.anchors.nearest(point, data_set) for point, data_set in zip(x, data_sets.tolist(), strict=True)]
         steps, start = np.empty(x.shape), np.zeros((count, size + 1, self.programs.u.size))
@@ -142,9 +144,15 @@ class Marginal(Objective):
             if anchor is not None:
                 start[row] = anchor.predicted(x[row])
                 start[row, 1:] += steps[row, :, None] * anchor.response
-        found = self._differences(x, steps, start, data_sets, TOLERANCE)
+        distances = [
+            np.inf if anchor is None else anchor.distance(point) for anchor, point in zip(near, x, strict=True)
+        ]
+        if not self.programs.is_gaussian and max(distances) > _FAR:  # most of the way is the same for all lanes
+            modes = self.integral.expansion(x, start[:, 0], self.summaries(data_sets), 0.3).mode
+            start += np.nan_to_num(modes - start[:, 0])[:, None]
+        found = self._differences(x, steps, start, data_sets, tolerance)
         proper, is_delicate = self.steps(x, found[2]), _is_delicate(found[2])
-        is_off = (np.abs(np.log10(np.abs(steps / proper)) + 1) > 2).any(axis=1)
+        is_off = (np.abs(np.log10(np.abs(steps / proper)) + 1) > (2 if tolerance <= TOLERANCE else 4)).any(axis=1)
         if (rows := np.flatnonzero((is_off | is_delicate) & np.isfinite(found[2].sum(axis=(1, 2))))).size:
             sides = []
             for share in (_STEP, -_STEP)[: 1 + is_delicate.any()]:
@@ -193,7 +201,7 @@ class Marginal(Objective):
             curvature = (curvature + one_sided(self.steps(x, guess, -_STEP))) / 2
         return [found.value[0], gradient, curvature, found.mode[0], response]
 
-    def derivatives(self, x: Array, lanes: Array | None = None) -> Derivatives:
+    def derivatives(self, x: Array, lanes: Array | None = None, tolerance: float = TOLERANCE) -> Derivatives:
         at, data_sets = self.inside(x), self.data_sets(len(x), lanes)
         value, gradient, curvature = np.empty(len(x)), np.empty(x.shape), np.empty((*x.shape, self.size))
         with np.errstate(all="ignore"):
@@ -205,7 +213,7 @@ class Marginal(Objective):
                         np.asarray(array)[None] for array in self._one_by_one(at[rows][0], int(data_sets[rows][0]))
                     ]
                 else:
-                    found = self._all_at_once(at[rows], data_sets[rows])
+                    found = self._all_at_once(at[rows], data_sets[rows], tolerance)
                 value[rows], gradient[rows], curvature[rows] = found[:3]
                 for data_set, *parts in zip(data_sets[rows].tolist(), at[rows], *found[1:], strict=True):
                     self.anchors.add(Anchor(*parts), data_set)
@@ -216,18 +224,10 @@ class Marginal(Objective):
         return self.nearer(box, start), given
 
     def nearer(self, box: Box, start: Array) -> Array:
-        """For a large model, a point near the maximum, which is reached without taking a Hessian."""
-        if not self.is_costly:
-            return start
-        end = climb(
-            Secant(self),
-            start[None],
-            box,
-            tolerance=1e-2,
-            most_steps=30 + 3 * self.size,
-            is_near=True,
-            may_stretch=False,
-        )
+        """A point near the maximum. A large model gets very near, since each Hessian after that is dear."""
+        guide, tolerance = (Secant(self), 1e-2) if self.is_costly else (Steadied(self), 1.0)
+        steps = 30 + 3 * self.size
+        end = climb(guide, start[None], box, tolerance=tolerance, most_steps=steps, is_near=True, may_stretch=False)
         return start if end.status[0] == Status.NO_FINITE_START else end.x[0]
 
     def hints(self) -> list[Hint]:

@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from flatfit.latents.fronts import FactoredFronts, Fronts
-from flatfit.latents.levels import Eliminated, Level, Pattern, picked, pivots_of, summed
+from flatfit.latents.levels import Eliminated, Level, Pattern, Sums, picked, pivots_of
 from flatfit.objective.base import Array
 from flatfit.objective.structure import SMALLEST_PIVOT, Factor, Structure
 
@@ -85,8 +85,8 @@ class Sparse(Structure):
         product, off = matrices[:, :size] * vectors, matrices[:, size:]
         return (
             product
-            + summed(off * picked(vectors, columns), rows, size)
-            + summed(off * picked(vectors, rows), columns, size)
+            + Sums(rows, size)(off * picked(vectors, columns))
+            + Sums(columns, size)(off * picked(vectors, rows))
         )
 
     def factor(self, matrices: Array, moving: Array, shift: Array | float = 0.0) -> Factor:
