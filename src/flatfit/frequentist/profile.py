@@ -22,6 +22,8 @@ MakeFit = Callable[[Setup, Maximum], Any]
 #: A point this much above the fit shows that the fit is not the maximum.
 _HIGHER = 1e-4
 _MOST_STEPS, _MOST_REFITS = 80, 4
+#: A conditional fit may stop this many errors short: its last Newton step leaves the height wrong by about the cube.
+_NEAR = 0.04
 #: How far, in first steps, a profile is followed before its end counts as open.
 _FARTHEST = 1e8
 
@@ -206,7 +208,7 @@ def _ends(peak: Peak, sigmas: float) -> list[float] | Array:
     for _ in range(_MOST_STEPS):
         if not (going := [end for end in ends if end.result is None]):
             break
-        found = peak.at(np.array([[end.target] for end in going]), Solution.joined(*(end.near for end in going)), 1e-2)
+        found = peak.at(np.array([[end.target] for end in going]), Solution.joined(*(end.near for end in going)), _NEAR)
         if (higher := peak.is_below(found.value) & (found.status != Status.NO_FINITE_START)).any():
             return np.asarray(found.x[higher][0])
         for lane, end in enumerate(going):

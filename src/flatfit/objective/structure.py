@@ -78,8 +78,8 @@ class Dense(Structure):
 
     def factor(self, matrices: Array, moving: Array, shift: Array | float = 0.0) -> Factor:
         count, size = moving.shape
-        diagonal = np.where(moving, self.diagonal(matrices) + shift, 1.0)
-        scales = unit_scales(diagonal, moving)
+        diagonal = np.where(moving, matrices.diagonal(0, 1, 2) + shift, 1.0)
+        scales = moving / np.sqrt(np.abs(diagonal) + (diagonal == 0))
         scaled = matrices * scales[:, None] * scales[..., None]
         scaled.reshape(count, -1)[:, :: size + 1] = np.sign(diagonal)
         lower = cholesky(scaled)

@@ -120,7 +120,9 @@ def _if_regular(objective: Objective, box: Box, end: Solution) -> Maximum | None
     ratios = np.nan_to_num(curvature.diagonal() * covariance.diagonal())
     if ratios.max() > errors.ILL_CONDITIONED:
         return None
-    if ratios.max() > errors.DOUBTFUL and not errors.is_confirmed(objective, box, x, value, covariance, ratios.argmax()):
+    if ratios.max() > errors.DOUBTFUL and not errors.is_confirmed(
+        objective, box, x, value, covariance, ratios.argmax()
+    ):
         return None
     on_end = errors.on_ends(x, box, end.moving[0], covariance, objective.tolerance)
     found = _maximum(box, end, x, value, covariance, np.where(on_end, errors.nearest_end(x, box), x))

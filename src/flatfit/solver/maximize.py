@@ -19,7 +19,7 @@ def _from_start(objective: Objective, box: Box, start: Array) -> Solution:
         if rough.converged[0] and (rough.moving[0] == box.free).all():
             end = climb(objective, rough.x, box, most_steps=20)
             if end.converged[0]:
-                end.start, end.path = rough.start, rough.path[:-1] + end.path
+                end.start = rough.start
                 return end
     end = climb(objective, start[None], box)
     # Bold steps over rough ground can land on the slope of another maximum, so a second route checks the first.

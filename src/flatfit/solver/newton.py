@@ -7,12 +7,15 @@ A step that has become small is never taken for convergence.
 from __future__ import annotations
 
 import enum
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, fields
 
 import numpy as np
 
 from flatfit.objective.base import Array, Box, Derivatives, Objective
+from flatfit.objective.structure import DENSE
 from flatfit.solver.steps import LEAST_DAMPING, damped_step, kept_inside, length
+from flatppl.executors.numpy_executor import single_threaded_blas
 
 _EPS = float(np.finfo(float).eps)
 #: Moving onto an edge that changes the log density by less than this changes nothing.
@@ -22,6 +25,7 @@ _SETTLED = 0.05
 #: A decrement that rounding noise may leave, if steps can no longer reduce it.
 _NOISY_DECREMENT = 1e-3
 _MOST_STRETCHES = 12
+_FOUR_DIGITS, _DEAR = 4e-4, 1e6
 
 
 class Status(enum.IntEnum):
@@ -69,6 +73,13 @@ class Solution:
     @classmethod
     def joined(cls, *parts: Solution) -> Solution:
         return cls(*(np.concatenate([getattr(part, item.name) for part in parts]) for item in fields(cls)[:-1]))
+
+
+def blas_for(objective: Objective) -> AbstractContextManager[None]:
+    """BLAS's threads only help with large factorisations. Elsewhere they spin, and slow everything several times."""
+    is_small = objective.size <= 16 and objective.work < 2e6
+    is_large = objective.structure is not DENSE or objective.size > 1000
+    return nullcontext() if is_small or is_large else single_threaded_blas()
 
 
 def is_finite(point: Derivatives) -> Array:
@@ -178,18 +189,20 @@ class _Climb:
     def status(self, lanes: _Lanes, plan: _Plan) -> Array:
         """For each lane how it ends, or -1 if it goes on."""
         decrement, tolerance = plan.decrement, self.tolerance
+        if decrement.min() > max(0.1, tolerance):
+            return np.where(lanes.stuck, Status.STALLED.value, -1)
         # No point can be nearer than the spacing of floating-point numbers allows.
         diagonal = np.abs(self.objective.structure.diagonal(plan.model))
         spacing = 2 * _EPS * np.sqrt(np.vecdot(diagonal * plan.moving, np.square(lanes.x)))
         flat = decrement <= np.maximum(tolerance, np.minimum(spacing, 0.1))
         ahead = lanes.x + plan.step
         inside = ((ahead >= lanes.low) & (ahead <= lanes.high)).all(axis=1)
-        # The last step is not evaluated if the curvature, at the rate it last changed, would stay the same.
-        foreseen = (
-            (decrement <= min(1e3 * tolerance, 0.1))
-            & (lanes.drift * decrement <= 3 * tolerance * lanes.before)
-            & inside
-        )
+        # The last step is not evaluated if, at the rate that the curvature last changed, it would land within the
+        # tolerance and leave the errors as they are: to that tolerance too, or to four digits where a pass is dear.
+        change = lanes.drift * decrement / lanes.before
+        most_change = max(3 * tolerance, _FOUR_DIGITS * (self.objective.work > _DEAR))
+        foreseen = (decrement <= min(0.1, 10 * tolerance**0.5)) & (change * decrement <= 4 * tolerance)
+        foreseen &= (change <= most_change) & inside
         gained_little = lanes.moved & (decrement > 0.3 * lanes.before)
         lanes.crawls += gained_little & ~flat & (decrement < 0.05)
         lanes.idle += flat | (gained_little & (decrement > 0.9 * lanes.before) & (decrement < _NOISY_DECREMENT))
@@ -236,23 +249,22 @@ class _Climb:
         gain = point.value - lanes.value
         # Where rounding hides the gain, the gradients still show it.
         noise = 1e-7 + 1e-12 * np.abs(lanes.value)
-        gain = np.where(
-            (np.abs(gain) < noise) & (promised < noise), np.vecdot(step, lanes.gradient + point.gradient) / 2, gain
-        )
-        ratio = np.where(promised > 0, gain / promised, np.where(step.any(axis=1), -1.0, 1.0))
+        ratio = gain / promised
+        if (slight := ~(promised >= noise)).any():
+            gain = np.where(slight & (np.abs(gain) < noise), np.vecdot(step, lanes.gradient + point.gradient) / 2, gain)
+            ratio = np.where(promised > 0, gain / promised, np.where(step.any(axis=1), -1.0, 1.0))
         ratio[rows[stretched]] = 2.0
         accepted = is_finite(point) & (ratio > 1e-3)
         size = length(step * lanes.scale)
-        grown = np.where(
-            ratio > 0.75,
-            np.maximum(lanes.radius, 2.5 * size),
-            np.where(damped, lanes.radius, np.maximum(lanes.radius, size)),
-        )
-        shrunk = np.minimum(lanes.radius, size) * np.where(accepted, 0.5, np.where(ratio > -10, 0.3, 0.1))
-        lanes.radius = np.where(accepted & (ratio > 0.25), grown, shrunk)
+        good = accepted & (ratio > 0.25)
+        radius = np.maximum(lanes.radius, 2.5 * size * (ratio > 0.75))
+        if not good.all():
+            shrunk = np.minimum(lanes.radius, size) * np.where(accepted, 0.5, np.where(ratio > -10, 0.3, 0.1))
+            radius = np.where(good, radius, shrunk)
+        lanes.radius = radius
         lanes.stuck = (damped | ~accepted) & ((np.abs(promised) < 1e-5 * noise) | ~(size > 0))
         lanes.underrated = np.where(accepted & (ratio > 1.1) & ~damped, lanes.underrated + 1, 0)
-        lanes.stumbles += ~plan.is_exact | ~(ratio > 0.25)
+        lanes.stumbles += ~(plan.is_exact & good)
         lanes.moved, lanes.undamped = accepted, ~damped
         lanes.margin = np.where(stopped & accepted[:, None], np.maximum(np.square(lanes.margin), 1e-4), 0.1)
         lanes.before = np.where(accepted, plan.decrement, lanes.before)
@@ -300,7 +312,7 @@ def climb(
     method = _Climb(
         objective, objective.tolerance if tolerance is None else tolerance, is_near, may_stretch, is_cautious
     )
-    with np.errstate(all="ignore"):
+    with np.errstate(all="ignore"), blas_for(objective):
         point = objective.derivatives(x, data)
         counts = np.zeros((4, len(x)), int)
         result = Solution(x.copy(), x.copy(), *(array.copy() for array in point), np.zeros(x.shape, bool), *counts)
@@ -309,9 +321,7 @@ def climb(
         state.radius[:] = 1.0 if is_cautious else np.inf
         if not (finite := is_finite(point)).all():
             state.keep(finite)
-        for steps in range(most_steps + 1):
-            if not state.index.size:
-                break
+        for steps in range(most_steps + 1 if finite.any() else 0):
             if len(x) == 1 and (not steps or state.moved[0]):
                 result.path.append((state.x[0].copy(), float(state.value[0])))
             plan = method.plan(state)
@@ -320,10 +330,11 @@ def climb(
                 status[status < 0] = Status.OUT_OF_STEPS
             if (ended := status >= 0).any():
                 _record(result, objective, state, plan, status, steps)
+                if ended.all():
+                    break
                 state.keep(~ended)
                 plan.keep(~ended)
-            if state.index.size:
-                method.advance(state, plan)
+            method.advance(state, plan)
     return result
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -17,8 +17,6 @@ from flatppl.values.cells import Cells
 from flatppl.values.data import Value
 from flatppl.values.sets import NONNEGINTEGERS, RecordSet, Set, interval
 
-#: The log rate of a bin without mass. It is finite, since the Poisson term multiplies it by a count that may be 0.
-_EMPTY = -1e30
 _below = P.Elementwise("next_below", lambda xp, x: xp.where(x == 0, -1e-30, xp.nextafter(x, -np.inf)))
 
 
@@ -67,9 +65,8 @@ class BinnedPoissonProcess(Measure):
         rate = P.constant(0.0)
         for summand in intensity.summands():
             weight, rest = summand.split_weight()
-            rate = rate + weight * P.exp(P.maximum(log_mass_in(rest, region), _EMPTY))
+            rate = rate + weight * P.exp(log_mass_in(rest, region))
         return rate
 
     def terms(self, x: Value) -> list[Term]:
-        (term,) = self.counts().terms(x)
-        return [replace(term, log_density=P.where(term.log_density < _EMPTY / 2, -P.INF, term.log_density))]
+        return self.counts().terms(x)

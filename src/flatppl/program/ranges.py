@@ -8,7 +8,7 @@ import numpy as np
 
 from flatppl.program import elementwise as ew
 from flatppl.program.node import Kind, Node, Operand, Variable, constant
-from flatppl.program.shaping import broadcast
+from flatppl.program.shaping import broadcast, unbroadcast
 
 _ANY = (-math.inf, math.inf)
 _DEPTH = 8
@@ -75,6 +75,7 @@ def at_least(x: Operand, low: Operand, strict: bool = False) -> Node:
     """`x >= low` or `x > low` as a condition of validity: true at once where the ranges prove it."""
     x, low = constant(x), constant(low)
     least, most = value_range(x)[0], value_range(low)[1]
-    if (least > most if strict else least >= most) and (x.value is None or low.value is None):
+    has_nan = any(unbroadcast(node).extremes is _ANY for node in (x, low))
+    if (least > most if strict else least >= most) and not has_nan:
         return constant(True)
     return x > low if strict else x >= low

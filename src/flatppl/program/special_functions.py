@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from importlib import import_module
 from typing import Any
 
@@ -13,6 +14,7 @@ from flatppl.program.node import Node, Operand, constant
 
 LOG_ROOT_2PI = 0.5 * math.log(2 * math.pi)
 FAR_TAIL = 8.0
+_MOST_WITHOUT_SCIPY = 100_000
 
 
 def normal_log_density(z: Node) -> Node:
@@ -20,6 +22,9 @@ def normal_log_density(z: Node) -> Node:
 
 
 def _log_ndtr(xp: Any, x: Any) -> Any:
+    if xp is np and not np.ndim(x) and x > -30:  # most are normalisers, which need not wait for SciPy to load
+        tail = math.erfc(abs(x) * math.sqrt(0.5)) / 2
+        return np.log1p(-tail) if x > 0 else np.log(tail)
     if xp is np:
         return special(xp).log_ndtr(x)
     # JAX's own loses digits in the upper tail, and in the lower one with its default series.
@@ -27,8 +32,8 @@ def _log_ndtr(xp: Any, x: Any) -> Any:
 
 
 def _hazard_excess(xp: Any, t: Any) -> Any:
-    fraction = xp.zeros_like(t)[()]
-    if xp is not np or (t >= FAR_TAIL).any():
+    fraction = 0 * xp.sign(t)
+    if xp is not np or ((t >= FAR_TAIL).any() if t.ndim else t >= FAR_TAIL):
         for k in range(16, 0, -1):
             fraction = k / (t + fraction)
     return fraction
@@ -54,7 +59,17 @@ def _polygamma(xp: Any, order: Any, x: Any) -> Any:
     return import_module("jax.lax").cond((x < 0).any(), reflected, plain, x)
 
 
-lgamma = Elementwise("lgamma", "special.gammaln", lambda x, y: [digamma(x)], derivative="ours")
+class _LogGamma(Elementwise):
+    """Nearly every density has one in its constant. For modest data, computing it here beats loading SciPy."""
+
+    def numpy(self, node: Node) -> Callable[..., Any]:
+        x = node.args[0].value
+        if x is None or x.size > _MOST_WITHOUT_SCIPY or not (x < 1e300).all():
+            return super().numpy(node)
+        return np.vectorize(lambda x: INF if x <= 0 and x % 1 == 0 else math.lgamma(x), otypes=[float])
+
+
+lgamma = _LogGamma("lgamma", "special.gammaln", lambda x, y: [digamma(x)], derivative="ours")
 digamma: Elementwise = Elementwise("digamma", "special.digamma", lambda x, y: [polygamma(1, x)], derivative="ours")
 polygamma: Elementwise = Elementwise(
     "polygamma", _polygamma, lambda n, x, y: (None, polygamma(n + 1, x)), derivative="ours"

@@ -114,9 +114,12 @@ class Box(ArraySet):
     def inside(self, x: Node) -> Node:
         if x.kind == Kind.COMPLEX:
             return P.constant(True)
-        above = P.where(self.open_low, P.at_least(x, self.low, strict=True), P.at_least(x, self.low))
-        whole = P.constant(True) if x.kind < Kind.REAL else P.equal(x, P.floor(x)) & P.isfinite(x)
-        return P.broadcast(above & P.at_least(self.high, x) & (whole | ~P.constant(self.is_discrete)), x.shape)
+        inside = P.at_least(x, self.low) & P.at_least(self.high, x)
+        if np.any(self.open_low):
+            inside = inside & P.where(self.open_low, P.at_least(x, self.low, strict=True), True)
+        if x.kind == Kind.REAL and np.any(self.is_discrete):
+            inside = inside & P.where(self.is_discrete, P.equal(x, P.floor(x)) & P.isfinite(x), True)
+        return P.broadcast(inside, x.shape)
 
     @property
     def is_discrete(self) -> Any:
@@ -142,14 +145,9 @@ class Box(ArraySet):
 
         def widest(end: Node, side: int) -> Node:
             stays = end.value is not None or (variables is not None and not P.depends(end, variables))
-            return end if stays else P.constant(P.value_range(P.rewrite([end], _as_choice)[0], True)[side])
+            return end if stays else P.constant(P.value_range(end, True)[side])
 
         return replace(self, low=widest(self.low, 0), high=widest(self.high, 1))
-
-
-def _as_choice(node: Node) -> Node:
-    """A boolean that counts as 0 or 1, in a form whose range can be told."""
-    return P.where(node.args[0], 1, 0) if node.op is P.CASTS[Kind.INT] and node.args[0].kind == Kind.BOOL else node
 
 
 def interval(low: P.Operand, high: P.Operand, kind: Kind = Kind.REAL, open_low: bool = False) -> Box:
