@@ -23,7 +23,7 @@ def _variances(chains: Array) -> tuple[Array, Array]:
     return within, within * (1 - 1 / chains.shape[1]) + chains.mean(axis=1).var(axis=0, ddof=1)
 
 
-def normal_scores(chains: Array) -> Array:
+def _normal_scores(chains: Array) -> Array:
     """Ranks on the scale of a standard normal, so that heavy tails do no harm."""
     from scipy.special import ndtri
 
@@ -35,7 +35,7 @@ def normal_scores(chains: Array) -> Array:
 def r_hat(chains: Array) -> Array:
     """The larger of the split R-hat of the ranks and that of the distances from the median."""
     distances = np.abs(chains - np.median(chains, axis=(0, 1)))
-    pairs = [_variances(_halved(normal_scores(values))) for values in (chains, distances)]
+    pairs = [_variances(_halved(_normal_scores(values))) for values in (chains, distances)]
     return np.asarray(np.sqrt(np.max([total / within for within, total in pairs], axis=0)))
 
 

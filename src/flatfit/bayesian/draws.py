@@ -11,6 +11,7 @@ import numpy as np
 from flatfit.bayesian.chains import chain_size
 from flatfit.bayesian.mixture import Mixture
 from flatfit.bayesian.modes import Mode, root_of
+from flatfit.bayesian.weights import bulk
 from flatfit.objective.base import Array
 from flatfit.problems import Problem
 
@@ -41,6 +42,10 @@ class Draws:
         with np.errstate(all="ignore"):
             squares = np.square(values - values.mean(axis=0))
             return np.asarray(len(values) * squares.sum(axis=0) / (copies @ squares))
+
+    def bulk_size(self) -> float:
+        """The least effective size of any coordinate, with its far tails cut off."""
+        return float(np.nan_to_num(self.effective_sizes(bulk(self.points))).min())
 
 
 def gaussian_of(points: Array) -> Mode:

@@ -12,7 +12,8 @@ from flatfit.arguments import Model, Values, prepare
 from flatfit.bayesian.cubature import MOST_DIMENSIONS, affordable_boxes, cubature
 from flatfit.bayesian.draws import Draws, bridge
 from flatfit.bayesian.free import FreeDensity
-from flatfit.bayesian.modes import Landscape, landscape_of
+from flatfit.bayesian.modes import Landscape
+from flatfit.bayesian.nested import survey
 from flatfit.bayesian.routes import Routes, out_of_reach
 from flatfit.bayesian.weights import generator
 from flatfit.problems import FitError, InputError, Problem, require_choice, warn_of
@@ -125,6 +126,6 @@ def evidence(
         model, target, data=data, start=start, fixed=fixed, bounds=bounds, integrate=integrate, backend=backend
     )
     density = FreeDensity(setup)
-    result = _evidence(density, landscape_of(density, search), method, rng)
+    result = _evidence(density, survey(density, search), method, rng)
     warn_of(result.problems)
     return result

@@ -250,7 +250,7 @@ def laplace(
     )
     density, named = FreeDensity(setup), setup.coordinates.named
     landscape = landscape_of(density, search)
-    maximum = landscape.maximum if is_free else setup.maximize(search)
+    maximum = landscape.maximum if is_free and landscape.maximum else setup.maximize(search)
     if is_free:
         covariance, shapes = _in_free_coordinates(density, maximum)
         sds, places = np.sqrt(covariance.diagonal()), [p.coordinates for p in setup.coordinates.parameters]

@@ -14,7 +14,7 @@ from flatfit.bayesian.weights import effective_size, log_sum_exp, shares
 from flatfit.objective.base import Array
 
 #: A share of each component is wider and heavier-tailed still, so that mass which the rest misses shows in the weights.
-_GUARD_SHARE, _GUARD_DEGREES, _GUARD_WIDTH = 0.08, 3.0, 1.6
+_GUARD_SHARE, _GUARD_DEGREES, _GUARD_WIDTH = 0.12, 3.0, 1.6
 
 
 def log_student(squares: Array, size: int, degrees: float, width: float = 1.0) -> Array:
@@ -48,7 +48,7 @@ class Mixture:
     @property
     def degrees(self) -> float:
         """In proportion to the size, which keeps the cost of the heavy tails the same for a Gaussian target."""
-        return 4.0 + 2 * self.size
+        return 4.0 + self.size
 
     @cached_property
     def _whiteners(self) -> Array:

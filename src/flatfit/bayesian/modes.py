@@ -23,7 +23,7 @@ from flatfit.solver.search import distinct
 _NEGLIGIBLE = 25.0
 #: Labels are permuted for up to this many components: 120 modes.
 _MOST_LABELS = 5
-_DISTANCES = 2.0 ** np.arange(-40, 41)
+_DISTANCES, _LOG_DISTANCES = 2.0 ** np.arange(-40, 41), 2.0 ** np.arange(-14, 3)
 
 
 @dataclass(frozen=True)
@@ -44,14 +44,15 @@ class Mode:
 
 @dataclass(frozen=True)
 class Landscape:
-    maximum: Maximum
     #: The first is the highest. Where there is no mode, it is only a place to start from.
     modes: list[Mode]
     has_mode: bool
+    #: The solver's verdict, if the mode was searched for.
+    maximum: Maximum | None = None
     #: Why there is no evidence and no posterior, if so.
-    improper: Problem | None
+    improper: Problem | None = None
     #: The share of the mass, roughly, that lies nearer to an end or further out than 64-bit numbers reach.
-    lost: float
+    lost: float = 0.0
     #: What is known to be missing from `modes`.
     problems: tuple[Problem, ...] = ()
 
@@ -78,13 +79,13 @@ def _mode_at(density: FreeDensity, x: Array, covariance: Array, height: float) -
     return Mode(centre, root_of(covariance[np.ix_(density.varied, density.varied)]) / slopes[:, None], height)
 
 
-def _probed(density: FreeDensity, centre: Array) -> Mode:
+def probed(values: Callable[[Array], Array], centre: Array, ends: Ends) -> Mode:
     """Where no curvature gives a width: how far along each axis the log density takes to fall by 1."""
-    height, widths = float(density.values(centre[None])[0]), np.ones(density.size)
-    for index, axis in enumerate(np.eye(density.size)):
-        steps = np.outer([*-_DISTANCES, *_DISTANCES], axis)
-        is_level = (density.values(centre + steps) > height - 1).reshape(2, -1).any(axis=0)
-        widths[index] = _DISTANCES[np.argmin(is_level)] / 2 if not is_level.all() else 1.0
+    height, widths = float(values(centre[None])[0]), np.ones(centre.size)
+    for index, axis in enumerate(np.eye(centre.size)):
+        distances = _LOG_DISTANCES if ends.bounded[index] else _DISTANCES
+        is_level = (values(centre + np.outer([*-distances, *distances], axis)) > height - 1).reshape(2, -1).any(axis=0)
+        widths[index] = distances[np.argmin(is_level)] / 2 if not is_level.all() else 1.0
     return Mode(centre, np.diag(widths), height)
 
 
@@ -184,12 +185,16 @@ def landscape_of(density: FreeDensity, search: bool | None) -> Landscape:
     else:
         places = np.array([maximum.x] if has_mode else [setup.start, maximum.end.start[0], maximum.x])
         centres = density.from_box(places)
-        modes = [_probed(density, centres[np.isfinite(density.values(centres)).argmax()])]
-    found = Landscape(maximum, modes, has_mode, None, 0.0, problems)
+        modes = [probed(density.values, centres[np.isfinite(density.values(centres)).argmax()], density.ends)]
+    found = Landscape(modes, has_mode, maximum, problems=problems)
     if "ridge" in maximum.causes:
         return replace(found, improper=improper(density.labels(maximum.causes["ridge"][density.varied]), True))
-    first, ends = modes[0], density.ends
+    return with_tails(density, found)
+
+
+def with_tails(density: FreeDensity, landscape: Landscape) -> Landscape:
+    first, ends = landscape.modes[0], density.ends
     far = 1e12 * np.linalg.norm(first.root, axis=1) + 1e12
     reach = np.where(ends.bounded, ends.reach(digits=2), first.centre + np.outer([-1, 1], far))
     endless, shares = tails(density.values, first, reach, ends)
-    return replace(found, improper=improper(density.labels(endless)) if endless.any() else None, lost=shares.sum())
+    return replace(landscape, improper=improper(density.labels(endless)) if endless.any() else None, lost=shares.sum())

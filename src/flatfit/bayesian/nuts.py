@@ -13,9 +13,10 @@ import numpy as np
 from blackjax.adaptation.step_size import dual_averaging_adaptation
 from blackjax.mcmc import nuts
 
-from flatfit.bayesian.chains import chain_size, normal_scores, r_hat
+from flatfit.bayesian.chains import chain_size, r_hat
 from flatfit.bayesian.free import FreeDensity, volume_of
 from flatfit.bayesian.modes import Mode, root_of
+from flatfit.bayesian.weights import bulk
 from flatfit.display.progress import progress
 from flatfit.objective.base import Array
 from flatfit.objective.density import kept_with
@@ -160,7 +161,12 @@ def run_chains(density: FreeDensity, start: Mode, wanted: float, rng: np.random.
             run.steps[:] = np.median(run.steps)
             points, is_divergent = run.blocks(first)
             while True:
-                found = Chains(points, is_divergent, r_hat(points), chain_size(normal_scores(points)))
+                found = Chains(
+                    points,
+                    is_divergent,
+                    r_hat(points),
+                    chain_size(bulk(points.reshape(-1, density.size)).reshape(points.shape)),
+                )
                 is_spent = points[..., 0].size >= _MOST_DRAWS * wanted or run.gradients > _MOST_GRADIENTS
                 if is_divergent.any() or is_spent or (found.sizes.min() >= wanted and found.r_hat.max() <= WORST_R_HAT):
                     break

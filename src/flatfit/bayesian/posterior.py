@@ -14,7 +14,8 @@ from flatfit.bayesian import computed
 from flatfit.bayesian.draws import Draws
 from flatfit.bayesian.evidence import Evidence, evidence_from
 from flatfit.bayesian.free import FreeDensity
-from flatfit.bayesian.modes import Landscape, landscape_of, nearest_mode
+from flatfit.bayesian.modes import Landscape, nearest_mode
+from flatfit.bayesian.nested import survey
 from flatfit.bayesian.routes import Routes
 from flatfit.bayesian.weights import generator
 from flatfit.objective.base import Array
@@ -72,7 +73,7 @@ class Posterior(Result):
     method: str
     #: Equally weighted, along the first axis: the parameters, and then the computed bindings.
     draws: Mapping[str, Array]
-    #: The least effective sample size of a parameter's mean, in free coordinates.
+    #: The least effective sample size of the bulk of any parameter.
     ess: float
     #: NaN where the method has no such check.
     pareto_k: float
@@ -211,7 +212,7 @@ def posterior_of(
         target=density.setup.density.name,
         method=draws.method,
         draws=density.coordinates.named(density.coordinates.to_model(x)) | computed.Computed(density.setup).kept(x),
-        ess=float(draws.effective_sizes(draws.points).min()),
+        ess=draws.bulk_size(),
         pareto_k=draws.pareto_k,
         r_hat=draws.r_hat,
         divergences=0 if draws.is_divergent is None else int(draws.is_divergent.sum()),
@@ -249,6 +250,6 @@ def posterior(
         model, target, data=data, start=start, fixed=fixed, bounds=bounds, integrate=integrate, backend=backend
     )
     density = FreeDensity(setup)
-    result = posterior_of(density, landscape_of(density, search), method, ess, seed)
+    result = posterior_of(density, survey(density, search), method, ess, seed)
     warn_of(result.problems)
     return result

@@ -11,11 +11,12 @@ import numpy as np
 
 from flatfit.bayesian.draws import STANDARD_ERRORS, Draws, bridge, gaussian_of
 from flatfit.bayesian.free import FreeDensity
-from flatfit.bayesian.hierarchy import Nested, hierarchy_of
+from flatfit.bayesian.hierarchy import hierarchy_of
 from flatfit.bayesian.importance import BUDGET, Integrand, Weighted, importance_sample
 from flatfit.bayesian.lattice import MOST_AXES, resolved
 from flatfit.bayesian.mixture import Mixture
 from flatfit.bayesian.modes import Landscape, Mode, nearest_mode
+from flatfit.bayesian.nested import Nested, nested_of
 from flatfit.bayesian.weights import WORST_K, log_sum_exp, resampled, shares
 from flatfit.objective.base import Array
 from flatfit.objective.staged import StagedObjective
@@ -72,7 +73,7 @@ class Routes:
         origins = resampled(weights.smoothed, math.ceil(_DRAWS * self.wanted), self.rng)
         evidence = weights.log_mean, STANDARD_ERRORS * weights.log_mean_error
         draws = Draws(sample.points[origins], method, origins=origins, evidence=evidence, pareto_k=weights.pareto_k)
-        size = min(weights.effective_size, np.nan_to_num(draws.effective_sizes(draws.points)).min())
+        size = min(weights.effective_size, draws.bulk_size())
         if sample.is_reliable and size >= self.wanted:
             return draws
         message = (
@@ -88,16 +89,12 @@ class Routes:
 
     @cached_property
     def _nested(self) -> Nested | None:
-        hierarchy = hierarchy_of(self.density)
-        nested = hierarchy and Nested(self.density, hierarchy, self.landscape)
-        return nested if nested and nested.is_staged else None
+        return nested_of(self.density, self.landscape.modes)
 
     def nested(self) -> Draws | None:
         if (nested := self._nested) is None:
             return None
         proposal = replace(Mixture.at(nested.modes), weights=Mixture.at(self.landscape.modes).weights)
-        if (problem := nested.improper(nested.modes[0])) is not None:
-            raise FitError([problem])
         return self._resampled(self._weighted(nested.integrand, proposal), "nested")
 
     def nuts(self, near: Draws | None = None) -> Draws | None:
@@ -168,7 +165,7 @@ class Routes:
         hierarchy = hierarchy_of(density) if size > 2 else None
         routes: list[Callable[[], Draws | None]] = [self._nested_if_affordable]
         is_funnel = (hierarchy is not None and hierarchy.is_centred) or not self.landscape.has_mode
-        if size <= _MOST_PLAIN_SIZE and self.landscape.has_mode:
+        if size <= _MOST_PLAIN_SIZE and (self.landscape.has_mode or (hierarchy and not hierarchy.is_centred)):
             routes.insert(len(routes) if is_funnel else 0, self.importance)
         if size <= 3 and not self.hoped:
             is_cheapest = size == 1 or (size == 2 and density.work < 2e4)

@@ -91,7 +91,11 @@ class Weights:
 
     @property
     def is_reliable(self) -> bool:
-        return self.pareto_k <= WORST_K or bool(self.logs.max() < self.log_mean + math.log(_HARMLESS_WEIGHT))
+        return self.pareto_k <= WORST_K or self.is_harmless
+
+    @property
+    def is_harmless(self) -> bool:
+        return bool(self.logs.max() < self.log_mean + math.log(_HARMLESS_WEIGHT))
 
     @property
     def log_mean(self) -> float:
@@ -115,3 +119,10 @@ def moments(points: Array, weights: Array) -> tuple[Array, Array]:
     points, weights = points[weights > 0], weights[weights > 0]
     mean = weights @ points
     return mean, np.sqrt(weights @ np.square(points - mean))
+
+
+def bulk(points: Array, weights: Array | None = None) -> Array:
+    """Standardised columns that end at two standard deviations, so that a heavy tail cannot rule an average."""
+    mean, sd = (points.mean(axis=0), points.std(axis=0)) if weights is None else moments(points, weights)
+    with np.errstate(all="ignore"):
+        return np.nan_to_num(np.clip((points - mean) / sd, -2.0, 2.0))
