@@ -18,6 +18,11 @@ _HOPELESS = 1e22
 _ON_END = 2e-6
 
 
+def doubtful(objective: Objective) -> float:
+    """`DOUBTFUL`, or less for an objective whose climbs leave more of the slope."""
+    return min(DOUBTFUL, 0.1 / objective.tolerance)
+
+
 def inverse(curvature: Array, among: Array) -> Array:
     """For each lane, the inverse of a positive definite block, and 0 outside it."""
     scales = unit_scales(DENSE.diagonal(curvature), among)
