@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from numbers import Integral
+from importlib import import_module
 from pathlib import Path
 from typing import Any, Literal
 
@@ -63,6 +64,15 @@ def whole_number(value: Any, name: str, least: int, most: int) -> int:
 def require_choice(name: str, value: Any, choices: Sequence[str]) -> None:
     if value not in choices:
         raise InputError(f"`{name}` must be one of {', '.join(map(repr, choices))}, not {value!r}")
+
+
+def require_extra(module: str, extra: str, feature: str) -> Any:
+    """Imports a package that is installed only on request."""
+    try:
+        return import_module(module)
+    except ImportError:
+        command = f'pip install ".[{extra}]"'
+        raise ImportError(f"{feature} needs the package `{module}`; in your clone of flatfit, run: {command}") from None
 
 
 def is_ok(problems: Iterable[Problem]) -> bool:

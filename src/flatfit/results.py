@@ -1,11 +1,11 @@
-"""What all results share: problems, a table, JSON and a data frame."""
+"""What all results share: problems, a table, JSON, a data frame and a report."""
 
 from __future__ import annotations
 
 import dataclasses
 import json
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from importlib import import_module
 from pathlib import Path
@@ -15,21 +15,23 @@ from typing import Any
 import numpy as np
 
 from flatfit.problems import InputError, Problem, is_ok
+from flatfit.provenance import Provenance, current
 
 #: The version of the JSON format. A change of meaning needs a new one, and a migration in `load_result`.
 FORMAT_VERSION = 1
 _NOT_FINITE = ("nan", "inf", "-inf")
 #: The fields of results that hold text, in which "nan" is a word.
-_TEXT_FIELDS = frozenset({"result", "target", "method", "name", "names", "poi", "codings", "problems"})
+_TEXT_FIELDS = frozenset({"result", "target", "method", "name", "names", "labels", "poi", "codings", "problems"})
 
 
 @dataclass(frozen=True)
 class Table:
-    """A result as it is shown. A column named in `rounded_to` has as many digits as that other column's errors merit."""
+    """A result as it is shown."""
 
     title: str
-    columns: Mapping[str, Sequence[Any]]
-    rounded_to: Mapping[str, str] = field(default_factory=dict)
+    columns: Mapping[str, Any]
+    #: For a column, the errors that decide how many digits it shows: another column, or the numbers themselves.
+    rounded_to: Mapping[str, Any] = field(default_factory=dict)
     #: Lines under the table.
     notes: Sequence[str] = ()
 
@@ -61,6 +63,7 @@ class Result:
     """Subclasses are frozen dataclasses. Their fields are the JSON, except those whose names start with `_`."""
 
     problems: tuple[Problem, ...] = ()
+    _provenance: Provenance | None = field(default_factory=current.get)
 
     def __post_init__(self) -> None:
         for item in dataclasses.fields(self):
@@ -74,17 +77,41 @@ class Result:
     def table(self) -> Table:
         raise NotImplementedError
 
+    def records(self) -> Mapping[str, Any]:
+        """The columns of its data frame and its CSV file."""
+        return self.table().columns
+
+    def tables(self) -> list[Table]:
+        """Those of its report."""
+        return [self.table()]
+
+    def plots(self) -> dict[str, Callable[..., Any]]:
+        """Those of its report, by caption. Each takes `path=`, and may raise `InputError` to say why it has none."""
+        captions = {"plot": self.table().title, "plot_predictive": "The data among predictive draws"}
+        return {caption: getattr(self, name) for name, caption in captions.items() if hasattr(self, name)}
+
+    @property
+    def provenance(self) -> Provenance:
+        """The call, the seed and the model with its data that it came from."""
+        return self._provenance or Provenance()
+
+    def report(self, path: str | os.PathLike[str]) -> None:
+        """Writes one HTML page with the verdict, tables, plots, the model and all that is needed to repeat it."""
+        import_module("flatfit.display.report").write_report(self, path)
+
     def to_json(self) -> str:
         """Strict JSON, in which the numbers that are not finite are the strings "nan", "inf" and "-inf"."""
-        return json.dumps({"format_version": FORMAT_VERSION, **_plain(self)}, allow_nan=False)
+        codings = {"codings": self.provenance.codings} if self.provenance.codings else {}
+        return json.dumps({"format_version": FORMAT_VERSION, **codings, **_plain(self)}, allow_nan=False)
 
     def to_frame(self, library: str = "polars") -> Any:
-        """The table as a data frame of "polars", "pandas" or "pyarrow"."""
+        """A data frame of "polars", "pandas" or "pyarrow"."""
         import narwhals
 
-        return narwhals.from_dict(
-            {name: np.asarray(column) for name, column in self.table().columns.items()}, backend=library
-        ).to_native()  # type: ignore[arg-type]
+        if library not in ("polars", "pandas", "pyarrow"):
+            raise InputError(f'`library` must be "polars", "pandas" or "pyarrow", not {library!r}')
+        columns = {name: np.asarray(column) for name, column in self.records().items()}
+        return narwhals.from_dict(columns, backend=library).to_native()  # type: ignore[arg-type]
 
     def __repr__(self) -> str:
         return str(import_module("flatfit.display.tables").as_text(self))
@@ -101,7 +128,8 @@ def _plain(value: Any) -> Any:
         )
     if isinstance(value, Mapping):
         return {str(name): _plain(item) for name, item in value.items()}
-    if isinstance(value, np.ndarray | np.generic):
+    if isinstance(value, np.ndarray | np.generic | complex):
+        value = np.asarray(value)
         if value.dtype.kind == "c":
             return {"re": _plain(value.real), "im": _plain(value.imag)}
         return value.tolist() if value.dtype.kind != "f" or np.isfinite(value).all() else _plain(value.tolist())
@@ -110,16 +138,17 @@ def _plain(value: Any) -> Any:
     return str(value) if isinstance(value, float) and not np.isfinite(value) else value
 
 
-def _restored(value: Any) -> Any:
+def _restored(value: Any, by_name: bool = False) -> Any:
+    """A dict that is a field is `by_name`, so that parameters called `re` and `im` are not one complex number."""
     if isinstance(value, dict):
         if isinstance(value.get("result"), str) and "problems" in value:
-            fields = {name: item if name in _TEXT_FIELDS else _restored(item) for name, item in value.items()}
+            fields = {name: item if name in _TEXT_FIELDS else _restored(item, True) for name, item in value.items()}
             fields["problems"] = tuple(
                 Problem(p["kind"], tuple(p["parameters"]), p["message"]) for p in value["problems"]
             )
             return SimpleNamespace(**fields)
         items = {name: _restored(item) for name, item in value.items()}
-        return items["re"] + 1j * items["im"] if list(items) == ["re", "im"] else items
+        return items["re"] + 1j * items["im"] if list(items) == ["re", "im"] and not by_name else items
     if isinstance(value, list):
         items_ = [_restored(item) for item in value]
         is_array = (
@@ -144,5 +173,8 @@ def load_result(source: str | os.PathLike[str]) -> SimpleNamespace:
             else f"has format version {version}; this flatfit reads {FORMAT_VERSION}, so upgrade it"
         )
         raise InputError(f"{'this text' if is_text else source} {cause}")
-    result: SimpleNamespace = _restored(saved)
+    try:
+        result: SimpleNamespace = _restored(saved)
+    except (KeyError, TypeError) as error:
+        raise InputError(f"{'this text' if is_text else source} is a damaged result: {error!r}") from None
     return result

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import flatppl
 from flatfit.problems import InputError
+from flatfit.provenance import note_model
 from flatppl.api.module import externals_of, graph_of, rebound
 
 
@@ -18,8 +19,12 @@ class Bound(NamedTuple):
     codings: dict[str, tuple[str, ...]]
 
 
-def read_model(model: flatppl.Module | str | os.PathLike[str]) -> flatppl.Module:
-    """A module, or the one in a FlatPPL file, folder or bundle, or in a pyhf or HS3 file."""
+def is_imported(path: str) -> bool:
+    return path.lower().endswith((".json", ".json.gz"))
+
+
+def read_model(model: flatppl.Module | str | os.PathLike[str], measurement: str | None = None) -> flatppl.Module:
+    """A module, or the one in a FlatPPL file, folder or bundle, or in a pyhf or HS3 file with that `measurement`."""
     if isinstance(model, flatppl.Module):
         return model
     name = os.fspath(model)
@@ -29,10 +34,12 @@ def read_model(model: flatppl.Module | str | os.PathLike[str]) -> flatppl.Module
         from flatfit.data.sources import missing_file
 
         raise missing_file(name)
-    if name.lower().endswith((".json", ".json.gz")):
+    if is_imported(name):
         from flatppl.importers.formats import from_json
 
-        return from_json(Path(name))
+        return from_json(Path(name), measurement=measurement)
+    if measurement is not None:
+        raise InputError(f"{name} has no measurements: they belong to pyhf and HS3 files")
     return flatppl.load(model)
 
 
@@ -45,10 +52,13 @@ def bind(
     data with the same labels. For many data sets, `binding.Binder(module).check(data)` gives just the values.
     """
     node = graph_of(module).bindings.get(target or "")
-    if data is None and (node is None or not externals_of(module)):
-        return Bound(module, {})
-    from flatfit.data.binding import Binder
+    bound = Bound(module, {})
+    if data is not None or (node is not None and externals_of(module)):
+        from flatfit.data.binding import Binder
 
-    binder = Binder(module)
-    values, coded = binder.check({} if data is None else data, binder.externals_behind([node] if node else []), codings)
-    return Bound(rebound(module, values) if values else module, coded)
+        binder = Binder(module)
+        required = binder.externals_behind([node] if node else [])
+        values, coded = binder.check({} if data is None else data, required, codings)
+        bound = Bound(rebound(module, values) if values else module, coded)
+    note_model(*bound)
+    return bound

@@ -11,7 +11,7 @@ import numpy as np
 
 from flatfit.data.cells import Labels, in_order, of_kind, values_of
 from flatfit.data.columns import Column, find, numbered
-from flatfit.data.sizes import Path, Rule, indexed_axes, leaves, size_rules
+from flatfit.data.sizes import Path, Rule, behind, indexed_axes, leaves, size_rules
 from flatfit.data.sources import Parts, columns_of, parts_of
 from flatfit.problems import InputError, listed
 from flatppl import Module
@@ -149,8 +149,8 @@ class Binder:
         self._lengths = size_rules(self._model, self._sizes, groups=False)
 
     def externals_behind(self, nodes: Sequence[graph.Node]) -> list[str]:
-        behind = set(graph.ancestors(nodes))
-        return [name for name, node in self._nodes.items() if node in behind]
+        read = set(behind(nodes))
+        return [name for name, node in self._nodes.items() if node in read]
 
     @cached_property
     def _groups(self) -> dict[str, list[Rule]]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from flatppl.errors import CompilationError
@@ -46,14 +46,22 @@ def _path_of(node: graph.Node) -> Path | None:
     return None
 
 
+def behind(roots: Iterable[graph.Node]) -> list[graph.Node]:
+    """All that `roots` are computed from, with the bodies of their functions and the sets of their parameters."""
+
+    def parents(node: graph.Node) -> list[graph.Node]:
+        if not isinstance(node, graph.Function | graph.Law):
+            return list(node.args)
+        inputs = [getattr(own, "stands_for", None) for own in node.body.inputs]
+        return [*node.args, node.body.output, *(own for own in inputs if isinstance(own, graph.Parameter))]
+
+    return graph.ancestors(roots, parents)
+
+
 def indexed_axes(model: graph.ModuleGraph) -> dict[Path, set[tuple[graph.Node, int]]]:
     """For data that the model uses as in `effect[group]`, the arrays and axes that they index."""
     found: dict[Path, set[tuple[graph.Node, int]]] = {}
-
-    def parents(node: graph.Node) -> tuple[graph.Node, ...]:
-        return (*node.args, node.body.output) if isinstance(node, graph.Function | graph.Law) else node.args
-
-    for node in graph.ancestors(model.bindings.values(), parents):
+    for node in behind(model.bindings.values()):
         if isinstance(node, graph.Call) and node.builtin == "get" and not node.args[1].free:
             for axis, index in enumerate(node.args[2:]):
                 if path := _path_of(index):

@@ -2,16 +2,10 @@
 
 from __future__ import annotations
 
-import os
-
 from flatppl.api.context import Context
 from flatppl.api.module import Module
 from flatppl.importers import documents, pyhf_module
 from flatppl.importers.documents import Json, JsonSource
-
-
-def is_json_path(path: str | os.PathLike[str]) -> bool:
-    return os.fspath(path).lower().endswith((".json", ".json.gz"))
 
 
 def from_json(source: JsonSource, *, context: Context | None = None, measurement: str | None = None) -> Module:

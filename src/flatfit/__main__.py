@@ -1,0 +1,3 @@
+from flatfit.cli import main
+
+main()

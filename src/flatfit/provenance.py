@@ -1,0 +1,74 @@
+"""What a result was made from, so that its report can say how to repeat it.
+
+A call that gives a result is marked `@recorded`. While it runs, `bind` notes the model with its data, and every
+`Result` that is made keeps that record.
+"""
+
+from __future__ import annotations
+
+import os
+import reprlib
+from collections.abc import Callable, Mapping
+from contextvars import ContextVar
+from dataclasses import dataclass, field, replace
+from functools import wraps
+from typing import Any, TypeVar, cast
+
+Call = TypeVar("Call", bound=Callable[..., Any])
+_short = reprlib.Repr()
+_short.maxstring = _short.maxother = 200
+_short.maxdict = _short.maxlist = _short.maxtuple = 40
+
+
+@dataclass
+class Provenance:
+    #: As Python, such as "fit(model, start={'a': 1}).interval('a')".
+    call: str = ""
+    seed: int | None = None
+    #: With its data bound. A function has none.
+    module: Any = None
+    codings: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+
+
+current: ContextVar[Provenance | None] = ContextVar("provenance", default=None)
+
+
+def _shown(value: Any) -> str:
+    """Plain settings as they were written; a model, data or an executor only by its type."""
+    value = os.fspath(value) if isinstance(value, os.PathLike) else value
+    if isinstance(value, dict) and len(value) <= _short.maxdict:
+        return "{" + ", ".join(f"{name!r}: {_shown(item)}" for name, item in value.items()) + "}"
+    if isinstance(value, list | tuple) and len(value) <= _short.maxlist:
+        return "[" + ", ".join(map(_shown, value)) + "]"
+    if hasattr(value, "tolist") and getattr(value, "size", _short.maxlist) < _short.maxlist:
+        return _shown(value.tolist())
+    return _short.repr(value) if isinstance(value, str | int | float | None) else f"<{type(value).__name__}>"
+
+
+def recorded(function: Call) -> Call:
+    """For a function that gives a result, or a method that gives one result from another."""
+
+    @wraps(function)
+    def call(*args: Any, **keywords: Any) -> Any:
+        if current.get() is not None:
+            return function(*args, **keywords)
+        earlier = getattr(args[0], "_provenance", None) if args else None
+        given = [
+            *map(_shown, args[bool(earlier) :]),
+            *(f"{k}={_shown(v)}" for k, v in keywords.items() if v is not None),
+        ]
+        record = replace(earlier or Provenance())
+        record.call += f"{'.' * bool(earlier)}{function.__name__}({', '.join(given)})"
+        record.seed = keywords.get("seed", (function.__kwdefaults__ or {}).get("seed", record.seed))
+        token = current.set(record)
+        try:
+            return function(*args, **keywords)
+        finally:
+            current.reset(token)
+
+    return cast(Call, call)
+
+
+def note_model(module: Any, codings: Mapping[str, tuple[str, ...]]) -> None:
+    if (record := current.get()) is not None and record.module is None:
+        record.module, record.codings = module, codings
