@@ -4,7 +4,7 @@ import inspect
 from pathlib import Path
 
 from flatppl import limits
-from flatppl.builtins import BASE, standard
+from flatppl.builtins import standard, whole_base
 from flatppl.measures.family import FAMILIES
 from flatppl.values.functions import Function, Operation
 from flatppl.values.membership import set_text
@@ -96,11 +96,11 @@ def distribution_row(name, family):
 
 def page():
     topics = {}
-    for name, value in BASE.items():
+    for name, value in whole_base().items():
         if isinstance(value, Function) and name not in FAMILIES:
             home = value.implementation.__module__.rpartition(".")[2] if value.implementation else ""
             topics.setdefault(TOPICS.get(home, "Measures and likelihoods"), []).append(name)
-    sets = ", ".join(f"`{name}`" for name, value in BASE.items() if isinstance(value, Set))
+    sets = ", ".join(f"`{name}`" for name, value in whole_base().items() if isinstance(value, Set))
     header = ("Call", "Arguments")
     sections = [
         "# Language reference\n\n"
@@ -111,7 +111,7 @@ def page():
         table("Forms that build the model", ("Form", "Meaning"), [(f"`{k}`", text) for k, text in FORMS.items()]),
         table("Distributions", (*header, "Support"), [distribution_row(*item) for item in sorted(FAMILIES.items())]),
         *(
-            table(topic, header, [function_row(BASE, n) for n in sorted(names)])
+            table(topic, header, [function_row(whole_base(), n) for n in sorted(names)])
             for topic, names in sorted(topics.items())
         ),
     ]

@@ -12,6 +12,7 @@ from scipy import integrate, stats
 
 import flatppl
 from flatppl import program as P
+from flatppl.builtins import whole_base
 from flatppl.executors.jax_executor import tracer
 from flatppl.measures.family import FAMILIES, Distribution
 from flatppl.program.interpreter import Interpreter
@@ -101,6 +102,7 @@ def reference(name, x, parameters):
 
 def test_the_tables_hold_every_scalar_family():
     others = {"Categorical", "Categorical0", "MvNormal", "Dirichlet", "Multinomial"}
+    whole_base()
     assert set(FAMILIES) == set(LAWS) | others | {"Wishart", "InverseWishart", "LKJ", "LKJCholesky"}
 
 

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import flatppl
-from flatppl.builtins import BASE
+from flatppl.builtins import whole_base
 from flatppl.graph.builder import SPECIAL_FORMS
 
 MODELS = [
@@ -23,7 +23,7 @@ MODELS = [
     m = normalize(superpose(weighted(w[1], Normal(0, 1)), weighted(w[2], truncate(Cauchy(0, 1), interval(0, inf)))))
     K = functionof(pushfwd(exp, m), w); out = densityof(K([0.5, 0.5]), 1.0)""",
 ]
-NAMES = sorted({*BASE, *SPECIAL_FORMS} - {"->"})
+NAMES = sorted({*whole_base(), *SPECIAL_FORMS} - {"->"})
 ODD = [
     "0",
     "-1",

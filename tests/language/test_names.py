@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from flatppl.builtins import BASE, standard
+from flatppl.builtins import standard, whole_base
 from flatppl.graph.builder import SPECIAL_FORMS
 
 ROOT = Path(__file__).parents[2]
@@ -80,7 +80,7 @@ MODULES = {
 def test_the_base_module():
     assert (len(FUNCTIONS.split()), len(DISTRIBUTIONS.split())) == (150, 33)
     defined = (FUNCTIONS + DISTRIBUTIONS + MEASURE_OPERATIONS + SETS + CORE).split()
-    assert sorted(defined) == sorted({*BASE, *SPECIAL_FORMS} - {"->"})
+    assert sorted(defined) == sorted({*whole_base(), *SPECIAL_FORMS} - {"->"})
 
 
 @pytest.mark.parametrize("name", standard.MODULES)

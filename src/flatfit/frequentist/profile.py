@@ -172,6 +172,9 @@ class _End:
         else:
             self.distance = self.room - (self.room - self.inside) * (0.1 if self.inside < 0.95 * self.room else 1e-3)
 
+    def is_rising(self, found: Solution) -> bool:
+        return bool(found.converged[0] and self.side * found.gradient[0, self.index] * self.first > 1e-3)
+
     def learn(self, found: Solution) -> None:
         is_possible = found.status[0] != Status.NO_FINITE_START
         root = math.sqrt(2 * max(self.top - found.value[0], 0.0)) if is_possible else math.inf
@@ -199,7 +202,7 @@ class _End:
         elif self.outside - self.inside < 1e-8 * self.outside:
             self.result = self.target
         else:
-            self._aim(self.distance + min(step, 9 * self.distance))
+            self._aim(self.distance + min(step, (2 if self.distance < 10 * self.first else 9) * self.distance))
 
 
 def _ends(peak: Peak, sigmas: float) -> list[float] | Array:
@@ -213,6 +216,10 @@ def _ends(peak: Peak, sigmas: float) -> list[float] | Array:
             return np.asarray(found.x[higher][0])
         for lane, end in enumerate(going):
             end.learn(found[[lane]])
+            if end.is_rising(found[[lane]]):  # towards another maximum, which the next step might jump over
+                other = climb(peak.setup.objective, found.x[[lane]], peak.setup.box, tolerance=_NEAR)
+                if peak.is_below(other.value)[0]:
+                    return np.asarray(other.x[0])
     return [math.nan if end.result is None else end.result for end in ends]
 
 

@@ -73,11 +73,13 @@ class Programs:
 
     @cached_property
     def has_one_maximum(self) -> bool:
-        return analysis.has_one_maximum(map_terms(lambda nodes: P.rewrite(nodes, P.without_proven_checks), self.terms), self.theta)
+        return analysis.has_one_maximum(
+            map_terms(lambda nodes: P.rewrite(nodes, P.without_proven_checks), self.terms), self.theta
+        )
 
     @cached_property
     def thinned(self) -> Objective | None:
-        worth = not self.data and self.values.work > 2e6
+        worth = not self.data and self.derivatives.work > 4e6
         total = variants.thinned(total_of(self.terms), self.theta) if worth else None
         return None if total is None else StagedObjective(self.theta, [Term(total)], backend=self.backend)
 

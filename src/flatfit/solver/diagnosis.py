@@ -120,7 +120,7 @@ def _if_regular(objective: Objective, box: Box, end: Solution) -> Maximum | None
     ratios = np.nan_to_num(curvature.diagonal() * covariance.diagonal())
     if ratios.max() > errors.ILL_CONDITIONED:
         return None
-    if ratios.max() > errors.DOUBTFUL and not errors.is_confirmed(
+    if ratios.max() > errors.doubtful(objective) and not errors.is_confirmed(
         objective, box, x, value, covariance, ratios.argmax()
     ):
         return None

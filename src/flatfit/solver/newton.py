@@ -252,7 +252,8 @@ class _Climb:
         ratio = gain / promised
         if (slight := ~(promised >= noise)).any():
             gain = np.where(slight & (np.abs(gain) < noise), np.vecdot(step, lanes.gradient + point.gradient) / 2, gain)
-            ratio = np.where(promised > 0, gain / promised, np.where(step.any(axis=1), -1.0, 1.0))
+            is_last_digit = (plan.decrement <= self.tolerance) & (np.abs(gain) < noise)
+            ratio = np.where(is_last_digit | ~step.any(axis=1), 1.0, np.where(promised > 0, gain / promised, -1.0))
         ratio[rows[stretched]] = 2.0
         accepted = is_finite(point) & (ratio > 1e-3)
         size = length(step * lanes.scale)

@@ -9,13 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from flatppl.builtins.random import STATE_TAG
 from flatppl.errors import CompilationError
 from flatppl.graph.nodes import ModuleGraph
 from flatppl.syntax import tree
 from flatppl.syntax.tokens import ESCAPES
 from flatppl.values.data import Fields, Items, Table, Tensor, Text, Tuple, Value, nodes_of
-from flatppl.values.states import is_state
+from flatppl.values.states import STATE_TAG, is_state
 
 _ESCAPED = {ord(character): f"\\{letter}" for letter, character in ESCAPES.items()}
 _NAMED_NUMBERS = {"inf": math.inf, "pi": math.pi, "im": 1j}

@@ -1,20 +1,49 @@
 """The built-in functions, sets and measure operations of the base module, and the standard modules."""
 
 import math
+from functools import cache
 from importlib import import_module
 
-from flatppl.builtins.registry import BASE
+from flatppl.builtins.registry import BASE, Library
 from flatppl.measures.family import FAMILIES, constructor
 from flatppl.values.data import tensor
 
-for _name in ("continuous", "discrete", "multivariate", "circular", "matrix_laws"):
-    import_module(f"flatppl.measures.{_name}")
-for _name in ("scalars", "operators", "arrays", "access", "containers", "reductions", "linear_algebra", "binning"):
-    import_module(f"{__name__}.{_name}")
-for _name in ("sets", "higher_order", "measure_algebra", "dependent_measures", "random", "kernels"):
-    import_module(f"{__name__}.{_name}")
+#: The modules that add to `BASE`. Those that most models do without are imported when a name is not found.
+_COMMON = {
+    "measures": ("continuous", "discrete"),
+    "builtins": (
+        "scalars",
+        "operators",
+        "arrays",
+        "access",
+        "containers",
+        "reductions",
+        "sets",
+        "higher_order",
+        "measure_algebra",
+    ),
+}
+_RARE = {
+    "measures": ("multivariate", "circular", "matrix_laws"),
+    "builtins": ("linear_algebra", "binning", "dependent_measures", "random", "kernels"),
+}
 
-BASE.update({name: constructor(family) for name, family in FAMILIES.items()})
+
+def _load(modules: dict[str, tuple[str, ...]]) -> None:
+    for package, names in modules.items():
+        for name in names:
+            import_module(f"flatppl.{package}.{name}")
+    BASE.update({name: constructor(family) for name, family in FAMILIES.items() if name not in BASE})
+
+
+@cache
+def whole_base() -> Library:
+    """The base module with all its members."""
+    _load(_RARE)
+    return BASE
+
+
+_load(_COMMON)
 BASE.update(inf=tensor(math.inf), pi=tensor(math.pi), im=tensor(1j))
 
-__all__ = ["BASE"]
+__all__ = ["BASE", "whole_base"]

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import numpy as np
-
 from flatppl import program as P
 from flatppl.builtins.registry import BASE, builtin
 from flatppl.errors import CompilationError, quoted
@@ -18,8 +16,6 @@ from flatppl.values.requirements import require
 
 BASE["rngstates"] = states.RNGSTATES
 
-#: The bytes of a state follow these, which name the generator and its layout.
-STATE_TAG = np.frombuffer(b"FPS1", np.uint8)
 _LONGEST_SEED = 4096
 
 
@@ -48,11 +44,13 @@ def rnginit(rngseed: Tensor) -> Value:
 @builtin
 def rngstate(bytes_: Value) -> Value:
     given = numbers(bytes_, "the argument of `rngstate`", 1, Kind.INT)
-    message = f"these bytes are no state of this generator, which is {STATE_TAG.tolist()} and then 16 more"
-    if given.size != STATE_TAG.size + 16:
+    message = f"these bytes are no state of this generator, which is {states.STATE_TAG.tolist()} and then 16 more"
+    if given.size != states.STATE_TAG.size + 16:
         raise CompilationError(message)
-    ok = P.all_of(states.BYTES.inside(given)) & P.all_of(P.equal(P.section(given, 0, STATE_TAG.size), STATE_TAG))
-    return _checked(ok, states.state_of(P.cast(P.section(given, STATE_TAG.size, given.size), Kind.INT)), message)
+    ok = P.all_of(states.BYTES.inside(given)) & P.all_of(
+        P.equal(P.section(given, 0, states.STATE_TAG.size), states.STATE_TAG)
+    )
+    return _checked(ok, states.state_of(P.cast(P.section(given, states.STATE_TAG.size, given.size), Kind.INT)), message)
 
 
 def draw_with(measure: Measure, state: Value, name: str) -> Tuple:

@@ -9,7 +9,7 @@ from typing import Protocol
 
 import numpy as np
 
-from flatppl.builtins import BASE
+from flatppl.builtins import BASE, whole_base
 from flatppl.builtins.registry import Library
 from flatppl.errors import CompilationError, Source, Span, quoted, suggestion
 from flatppl.graph import nodes as graph
@@ -195,7 +195,7 @@ class Builder:
             raise CompilationError(f"`{name}` can only be an index")
         if name in SPECIAL_FORMS:
             raise CompilationError(f"`{name}` can only be called, not used as a value")
-        if name not in BASE:
+        if name not in BASE and name not in whole_base():
             known = [
                 *BASE,
                 *SPECIAL_FORMS,

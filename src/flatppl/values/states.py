@@ -17,6 +17,8 @@ from flatppl.program.random import Key
 from flatppl.values.data import Fields, Record, Value, nodes_of, tensor
 from flatppl.values.sets import NONNEGINTEGERS, RecordSet
 
+#: The bytes of a state follow these, which name the generator and its layout.
+STATE_TAG = np.frombuffer(b"FPS1", np.uint8)
 _FIELD = "RNG state"
 _PLACES = 256 ** np.arange(4)
 BYTES = replace(NONNEGINTEGERS, high=P.constant(255.0))
