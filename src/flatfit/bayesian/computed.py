@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from flatfit.arguments import Setup
+from flatfit.bayesian.hidden import own_position
 from flatfit.objective.base import Array
 from flatfit.objective.batched import Batched
 from flatfit.objective.density import LOWERING, Density, ModelDensity, kept_with
@@ -22,7 +23,7 @@ from flatppl.measures.likelihood import Likelihood, Posterior
 from flatppl.measures.sampling import TOYS, PaddedEvents, as_returned, sample
 from flatppl.program import Kind, Node
 from flatppl.program.random import Key
-from flatppl.values.data import Fields, Record, Tensor, Value, nodes_of
+from flatppl.values.data import Fields, Record, Tensor, Value, is_data, nodes_of
 
 #: A larger binding is computed only when it is asked for: one with a number for each row would fill the memory.
 MOST_KEPT = 1000
@@ -39,7 +40,12 @@ def _parameter_nodes(module: Module, density: ModelDensity) -> dict[graph.Node, 
             for kernel in (arg for arg in node.args if isinstance(arg, graph.Function)):
                 pairs = zip(kernel.inputs, kernel.body.inputs, strict=True)
                 named |= {name: cut for name, inner in pairs if (cut := getattr(inner, "stands_for", None))}
-    return {named[name]: value for name, value in position.fields.items() if name in named}
+    plain, pairs = evaluator_of(module), [(named[name], x) for name, x in position.fields.items() if name in named]
+    return {node: value for node, value in pairs if _shapes(plain.try_to(node)) == _shapes(value)}
+
+
+def _shapes(value: Value | None) -> list[P.Shape]:
+    return [node.shape for node in nodes_of(value)] if value is not None and is_data(value) else []
 
 
 def _leaves(name: str, value: Value) -> Iterator[tuple[str, Value]]:
@@ -136,7 +142,7 @@ def predictive(setup: Setup, x: Array, seed: int) -> dict[str, Any]:
         capacity = 1
         while True:  # a first run with room for one event finds how much room is needed
             with density.target.node.span, LOWERING.applied():
-                law = observation.measure(likelihood.point(coordinates.position))
+                law = observation.measure(likelihood.point(own_position(density)))
                 value = sample(law, key.branch(at), replace(TOYS, capacity=capacity))
             leaves = list(_leaves(name, value))
             nodes = [node for _, leaf in leaves for node in as_returned(leaf)]

@@ -12,11 +12,13 @@ from flatfit.arguments import Model, Values, prepare
 from flatfit.bayesian.cubature import MOST_DIMENSIONS, affordable_boxes, cubature
 from flatfit.bayesian.draws import Draws, bridge
 from flatfit.bayesian.free import FreeDensity
+from flatfit.bayesian.hidden import free_density
 from flatfit.bayesian.modes import Landscape
 from flatfit.bayesian.nested import survey
-from flatfit.bayesian.routes import Routes, out_of_reach
+from flatfit.bayesian.routes import Routes
 from flatfit.bayesian.weights import generator
 from flatfit.problems import FitError, InputError, Problem, require_choice, warn_of
+from flatfit.provenance import recorded
 from flatfit.results import Result, Table
 from flatppl.executors.numpy_executor import Backend
 
@@ -26,7 +28,7 @@ if TYPE_CHECKING:
 METHODS = ("auto", "quadrature", "importance", "nested", "bridge")
 #: Quadrature that gets within this of the log evidence is as good as sampling would be. Past the second, neither is.
 _GOOD_ERROR, _WORST_ERROR = 1e-2, 0.5
-_WANTED, _HOPED = 2000, 30_000
+_WANTED, _HOPED = 2000, 20_000
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -55,7 +57,7 @@ class Evidence(Result):
 def _result(
     density: FreeDensity, landscape: Landscape, method: str, estimate: tuple[float, float], *problems: Problem
 ) -> Evidence:
-    value, error = estimate[0], estimate[1] + 2 * landscape.lost
+    value, error = estimate[0], estimate[1] + landscape.error
     if not problems and not error <= _WORST_ERROR:
         message = f"the log evidence is only known to within {error:.2g}. Try another `method`, or reparameterise."
         problems = (Problem("not_converged", density.labels(), message),)
@@ -88,8 +90,7 @@ def _evidence(density: FreeDensity, landscape: Landscape, method: str, rng: np.r
     if landscape.improper is None and (method == "quadrature" or (method == "auto" and is_few)):
         estimate = cubature(density, landscape.modes)
         if method == "quadrature" or estimate[1] <= _GOOD_ERROR:
-            problems = (*landscape.problems, *out_of_reach(density, landscape))
-            return _result(density, landscape, "quadrature", estimate, *problems)
+            return _result(density, landscape, "quadrature", estimate, *landscape.problems)
     must_bridge = method == "bridge"
     try:
         draws = Routes(density, landscape, _WANTED, rng, 0 if must_bridge else _HOPED).by(
@@ -100,6 +101,7 @@ def _evidence(density: FreeDensity, landscape: Landscape, method: str, rng: np.r
     return evidence_from(density, landscape, draws, rng, must_bridge)
 
 
+@recorded
 def evidence(
     model: Model,
     target: str | None = None,
@@ -125,7 +127,7 @@ def evidence(
     setup = prepare(
         model, target, data=data, start=start, fixed=fixed, bounds=bounds, integrate=integrate, backend=backend
     )
-    density = FreeDensity(setup)
+    density = free_density(setup, search, may_join=True)
     result = _evidence(density, survey(density, search), method, rng)
     warn_of(result.problems)
     return result

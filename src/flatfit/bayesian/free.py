@@ -13,7 +13,7 @@ from flatfit.objective.base import Array, Box, Derivatives, Hint, Objective, Smo
 from flatfit.objective.coordinates import Coordinates, ModelCoordinates
 from flatfit.objective.density import kept_with
 from flatfit.objective.staged import StagedObjective
-from flatfit.problems import InputError
+from flatfit.problems import InputError, Problem
 from flatppl import program as P
 from flatppl.measures.base import Term
 
@@ -74,7 +74,11 @@ class _Sum(Objective):
 
     def __init__(self, main: Objective, extra: Objective, keeps_one_maximum: bool = False) -> None:
         self.main, self.extra, self.keeps_one_maximum = main, extra, keeps_one_maximum
-        self.size, self.work, self.tolerance = main.size, main.work, main.tolerance
+        self.size, self.tolerance = main.size, main.tolerance
+
+    @property
+    def work(self) -> float:  # type: ignore[override]
+        return self.main.work
 
     def _dense(self, curvature: Array) -> Array:
         is_dense = self.main.structure is self.structure
@@ -145,14 +149,16 @@ def value_work(objective: Objective) -> float:
         return 2 * objective.programs.values.batched.arithmetic + 100 * objective.size
     if hasattr(objective, "function"):  # its work is a call's, and a pass for each coordinate
         return 1e3 + max(0.0, objective.work - 1e5) / objective.size
-    return objective.work / 4
+    return objective.work / (objective.size + 1) / 4
 
 
 class FreeDensity:
     """The log density of the free coordinates of all that is not fixed. Its integral is the evidence."""
 
-    def __init__(self, setup: Setup) -> None:
+    def __init__(self, setup: Setup, error: float = 0.0, problems: tuple[Problem, ...] = ()) -> None:
+        """`error` and `problems` are those of the log density itself, where hidden draws are integrated out of it."""
         self.setup, self.coordinates, box = setup, setup.coordinates, setup.box
+        self.error, self.problems = error, problems
         #: The box coordinates that it varies.
         self.varied = np.flatnonzero(box.free)
         if not self.varied.size:
@@ -206,12 +212,12 @@ class FreeDensity:
             [self.box_values(self.ends.inside(part)) + self.ends.log_slopes(part).sum(axis=1) for part in parts]
         )
 
-    def with_jacobian(self) -> Setup:
-        """A setup whose maximum is this density's mode.
+    def with_jacobian(self, objective: Objective | None = None) -> Setup:
+        """A setup whose maximum is this density's mode. `objective` stands in for the model's own.
 
         The solver keeps to its box, where it knows the data's hints and the symmetries.
         """
-        setup, box, objective = self.setup, self.setup.box, self.setup.objective
+        setup, box, objective = self.setup, self.setup.box, objective or self.setup.objective
         is_plain = volume_of(self.coordinates)[1].value is not None
         if self.ends.bounded.any() or not is_plain:
             key = ("jacobian", box.low.tobytes(), box.high.tobytes(), box.free.tobytes())

@@ -11,13 +11,14 @@ import numpy as np
 
 from flatfit.arguments import Model, Setup, Values, placed, prepare
 from flatfit.bayesian.free import FreeDensity
+from flatfit.bayesian.hidden import free_density
 from flatfit.bayesian.lattice import MOST_AXES, Axis, Lattice, Stretch, resolved
 from flatfit.bayesian.modes import Landscape, landscape_of
-from flatfit.bayesian.routes import out_of_reach
 from flatfit.bayesian.weights import generator, moments
 from flatfit.objective.base import Array
 from flatfit.objective.density import ModelDensity
 from flatfit.problems import FitError, InputError, Problem, listed, warn_of, whole_number
+from flatfit.provenance import recorded
 from flatfit.results import Result, Table
 from flatppl.executors.numpy_executor import Backend
 
@@ -86,6 +87,7 @@ class Grid(Result):
             raise InputError(f"`{name}` is no axis of the grid; those are {listed(list(self.axes))}")
         return list(self.axes).index(label)
 
+    @recorded
     def marginal(self, name: str) -> Marginal:
         index = self._index(name)
         (points, weights), masses = self._lattice.axes[index], self._lattice.marginal(index)
@@ -209,6 +211,7 @@ def _lattices(
     return lattice, exact, abs(lattice.log_total - exact.log_total) + error
 
 
+@recorded
 def grid(
     model: Model,
     target: str | None = None,
@@ -233,12 +236,12 @@ def grid(
     if (size := int(setup.box.free.sum())) > MOST_AXES:
         raise InputError(f"a grid takes at most {MOST_AXES} parameters, not {size}; fix some, or use `posterior`")
     setup, labels = _in_model_coordinates(setup)
-    density = FreeDensity(setup)
-    requests, landscape = _requested(points, density, labels), landscape_of(density, search)
+    density = free_density(setup, search)
+    requests, landscape = _requested(points, density, labels), landscape_of(density, search, is_rough=True)
     lattice, exact, error = _lattices(density, landscape, requests)
     if lattice.log_total == -math.inf:
         raise FitError([Problem("no_finite_start", tuple(labels), "the density is 0 at all of the given `points`.")])
-    problems = (landscape.improper,) if landscape.improper else (*landscape.problems, *out_of_reach(density, landscape))
+    problems = (landscape.improper,) if landscape.improper else landscape.problems
     if not problems and not error <= _WORST_ERROR:
         message = (
             f"the grid is too coarse or too narrow for the density: its log evidence may be off by {error:.2g}. "
@@ -254,7 +257,7 @@ def grid(
         weights={label: axis.weights for label, axis in zip(labels, lattice.axes, strict=True)},
         density=values,
         log_evidence=math.nan if landscape.improper else lattice.log_total,
-        error=error + 2 * float(landscape.lost),
+        error=error + landscape.error,
         problems=problems,
         _density=density,
         _lattice=lattice,

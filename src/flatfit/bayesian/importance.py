@@ -20,7 +20,7 @@ BUDGET = 1.2e10
 _MOST_ROUNDS, _MOST_ATTEMPTS, _MOST_COMPONENTS, _MOST_SPLIT_SIZE, _FITTED_POINTS = 40, 6, 16, 30, 2000
 #: A proposal that wastes more of its draws than this cannot be trusted to have found all the mass.
 _LEAST_EFFICIENCY = 0.04
-_GOOD_EFFICIENCY, _GOOD_K = 0.45, 0.5
+_GOOD_EFFICIENCY, _CLOSE_EFFICIENCY, _GOOD_K = 0.45, 0.68, 0.5
 
 
 class Integrand(NamedTuple):
@@ -123,9 +123,11 @@ class _Adaptation:
                 self.proposal = self.proposal.refitted(drawn, _tempered(weights.logs, 3 * least), is_travelling=True)
                 continue
             stalls, best = 0 if sample.efficiency > 1.3 * best else stalls + 1, max(best, sample.efficiency)
-            is_good = sample.efficiency > _GOOD_EFFICIENCY and (weights.pareto_k < _GOOD_K or weights.is_harmless)
+            # So few points say little of the tails, so a lone component must fit closely to be left as it is.
+            is_close = sample.efficiency > (_GOOD_EFFICIENCY if len(self.proposal.weights) > 1 else _CLOSE_EFFICIENCY)
+            is_good = is_close and (weights.pareto_k < _GOOD_K or weights.is_harmless)
             is_last = is_good or (stalls > 1 and 2 * len(self.proposal.weights) > self.most_components / 2)
-            self.learn(drawn, weights, splits=stalls > 0 and not is_last)
+            self.learn(drawn, weights, splits=(stalls > 0 or sample.efficiency > 0.55) and not is_last)
             if is_last:
                 break
         return sample.efficiency

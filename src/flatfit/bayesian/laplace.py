@@ -11,6 +11,7 @@ import numpy as np
 
 from flatfit.arguments import Model, Values, prepare
 from flatfit.bayesian.free import FreeDensity
+from flatfit.bayesian.hidden import free_density
 from flatfit.bayesian.importance import BUDGET, Integrand, importance_sample
 from flatfit.bayesian.mixture import Mixture
 from flatfit.bayesian.modes import Landscape, Mode, landscape_of, root_of
@@ -18,6 +19,7 @@ from flatfit.bayesian.weights import WORST_K, Weights, generator, moments
 from flatfit.objective.base import Array
 from flatfit.objective.coordinates import ModelCoordinates
 from flatfit.problems import FitError, InputError, Problem, listed, require_choice, warn_of, whole_number
+from flatfit.provenance import recorded
 from flatfit.results import Result, Table
 from flatfit.solver.diagnosis import Maximum
 from flatfit.solver.wording import problems_of
@@ -228,6 +230,7 @@ def _gaussian_at(density: FreeDensity, maximum: Maximum, landscape: Landscape, i
     return Gaussian(density, Mode(maximum.x[density.varied], root_of(covariance), float(height)), is_free)
 
 
+@recorded
 def laplace(
     model: Model,
     target: str | None = None,
@@ -248,8 +251,8 @@ def laplace(
     setup = prepare(
         model, target, data=data, start=start, fixed=fixed, bounds=bounds, integrate=integrate, backend=backend
     )
-    density, named = FreeDensity(setup), setup.coordinates.named
-    landscape = landscape_of(density, search)
+    density, named = free_density(setup, search), setup.coordinates.named
+    setup, landscape = density.setup, landscape_of(density, search)
     maximum = landscape.maximum if is_free and landscape.maximum else setup.maximize(search)
     if is_free:
         covariance, shapes = _in_free_coordinates(density, maximum)
@@ -279,7 +282,7 @@ def laplace(
         correction=check.correction,
         mean_shift=check.shift,
         width_ratio=check.ratio,
-        problems=(*problems_of(maximum, setup.coordinates), *check.problems),
+        problems=(*problems_of(maximum, setup.coordinates), *density.problems, *check.problems),
         _gaussian=gaussian,
         _landscape=landscape,
     )

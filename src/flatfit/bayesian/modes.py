@@ -5,15 +5,17 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from flatfit.arguments import Setup
+from flatfit.bayesian.differences import by_differences
 from flatfit.bayesian.free import Ends, FreeDensity
 from flatfit.objective.base import Array
 from flatfit.objective.structure import DENSE
-from flatfit.problems import Problem, listed
+from flatfit.problems import FitError, Problem, listed
 from flatfit.solver.diagnosis import Maximum
 from flatfit.solver.errors import inverse
 from flatfit.solver.newton import Solution, climb
@@ -23,6 +25,8 @@ from flatfit.solver.search import distinct
 _NEGLIGIBLE = 25.0
 #: Labels are permuted for up to this many components: 120 modes.
 _MOST_LABELS = 5
+#: It is a problem if a larger share of the mass is out of reach.
+_WORST_LOSS = 1e-2
 _DISTANCES, _LOG_DISTANCES = 2.0 ** np.arange(-40, 41), 2.0 ** np.arange(-14, 3)
 
 
@@ -51,9 +55,9 @@ class Landscape:
     maximum: Maximum | None = None
     #: Why there is no evidence and no posterior, if so.
     improper: Problem | None = None
-    #: The share of the mass, roughly, that lies nearer to an end or further out than 64-bit numbers reach.
-    lost: float = 0.0
-    #: What is known to be missing from `modes`.
+    #: What any log evidence lacks: by the mass that 64-bit numbers do not reach, and by the density's own error.
+    error: float = 0.0
+    #: What is wrong with any result, whatever its method.
     problems: tuple[Problem, ...] = ()
 
 
@@ -171,10 +175,24 @@ def improper(labels: tuple[str, ...], is_ridge: bool = False) -> Problem:
     return Problem("not_identified" if is_ridge else "unbounded", labels, message)
 
 
-def landscape_of(density: FreeDensity, search: bool | None) -> Landscape:
-    """Unless `search` says otherwise, other modes are looked for wherever the form of the density allows any."""
+def _searched(density: FreeDensity, search: bool | None, is_rough: bool) -> tuple[Setup, Maximum]:
+    if is_rough and (rough := by_differences(density.setup.objective, density.setup.box)) is not None:
+        setup = density.with_jacobian(rough)
+        with suppress(FitError):
+            if (maximum := setup.maximize(search is not False)).is_regular:
+                return setup, maximum
     setup = density.with_jacobian()
-    maximum = setup.maximize(not setup.objective.has_one_maximum() if search is None else search)
+    if search is None and not setup.density.has_latents:  # with latents, the fit that gave the start has searched
+        search = not setup.objective.has_one_maximum()
+    return setup, setup.maximize(search)
+
+
+def landscape_of(density: FreeDensity, search: bool | None, is_rough: bool = False) -> Landscape:
+    """Unless `search` says otherwise, other modes are looked for wherever the form of the density allows any.
+
+    If it `is_rough`, the modes are only needed to a hundredth of a standard deviation.
+    """
+    setup, maximum = _searched(density, search, is_rough)
     has_mode = not maximum.causes.keys() & {"pole", "asymptote", "unfinished", "on_end"}
     problems: tuple[Problem, ...] = ()
     if has_mode and maximum.is_regular:
@@ -197,4 +215,13 @@ def with_tails(density: FreeDensity, landscape: Landscape) -> Landscape:
     far = 1e12 * np.linalg.norm(first.root, axis=1) + 1e12
     reach = np.where(ends.bounded, ends.reach(digits=2), first.centre + np.outer([-1, 1], far))
     endless, shares = tails(density.values, first, reach, ends)
-    return replace(landscape, improper=improper(density.labels(endless)) if endless.any() else None, lost=shares.sum())
+    problems = (*landscape.problems, *density.problems)
+    if shares.sum() > _WORST_LOSS:
+        labels = density.labels(shares >= shares.mean())
+        message = (
+            f"part of the posterior of {listed(labels)} lies nearer to the edge of its set, or further out, than "
+            "64-bit numbers reach, and is left out. Use a lighter-tailed prior, or make its logarithm the parameter."
+        )
+        problems += (Problem("poor_approximation", labels, message),)
+    verdict, error = improper(density.labels(endless)) if endless.any() else None, 2 * shares.sum() + density.error
+    return replace(landscape, improper=verdict, error=float(error), problems=problems)

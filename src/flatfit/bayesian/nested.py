@@ -153,7 +153,7 @@ def survey(density: FreeDensity, search: bool | None) -> Landscape:
         nested = nested_of(density, [start])
         if nested is not None and (mode := nested.scanned()) is not None:
             found = with_tails(density, Landscape([mode], has_mode=False))
-    found = found or landscape_of(density, search)
+    found = found or landscape_of(density, search, is_rough=True)
     if hierarchy is not None and hierarchy.is_centred and found.improper is None:
         nested = nested_of(density, found.modes)
         if nested is not None and (labels := nested.endless()):

@@ -14,12 +14,14 @@ from flatfit.bayesian import computed
 from flatfit.bayesian.draws import Draws
 from flatfit.bayesian.evidence import Evidence, evidence_from
 from flatfit.bayesian.free import FreeDensity
+from flatfit.bayesian.hidden import free_density
 from flatfit.bayesian.modes import Landscape, nearest_mode
 from flatfit.bayesian.nested import survey
 from flatfit.bayesian.routes import Routes
 from flatfit.bayesian.weights import generator
 from flatfit.objective.base import Array
-from flatfit.problems import InputError, require_choice, warn_of, whole_number
+from flatfit.problems import InputError, require_choice, require_extra, warn_of, whole_number
+from flatfit.provenance import recorded
 from flatfit.results import Result, Table
 from flatppl.errors import suggestion
 from flatppl.executors.numpy_executor import Backend
@@ -104,6 +106,7 @@ class Posterior(Result):
             found |= own if name == whole else {name: own[name]}
         return found
 
+    @recorded
     def summary(self, names: Sequence[str] | str | None = None) -> Summary:
         """Of the parameters, or of any parameters, computed bindings and elements that `names` lists."""
         columns = self.columns(names)
@@ -140,6 +143,7 @@ class Posterior(Result):
             points = points[np.linspace(0, len(points) - 1, whole_number(n, "n", 1, len(points))).astype(int)]
         return computed.predictive(self._density.setup, self._density.to_box(points), seed)
 
+    @recorded
     def evidence(self, seed: int = 0) -> Evidence:
         """By bridge sampling from these draws."""
         result = evidence_from(self._density, self._landscape, self._draws, generator(seed), must_bridge=True)
@@ -148,10 +152,7 @@ class Posterior(Result):
 
     def to_arviz(self, predictive: bool = False) -> Any:
         """With the observed data and, if asked, predictive draws. Independent draws are dealt into four chains."""
-        try:
-            import arviz
-        except ImportError:
-            raise ImportError("`to_arviz` needs ArviZ: pip install 'flatfit[arviz]'") from None
+        arviz = require_extra("arviz", "arviz", "`to_arviz`")
         draws, chains = self._draws, self._draws.chains or 4
         # Copies of one point stay together, so that ArviZ sees that they are not independent.
         order = np.arange(len(draws.points)) if draws.origins is None else _grouped(draws.origins)
@@ -224,6 +225,7 @@ def posterior_of(
     )
 
 
+@recorded
 def posterior(
     model: Model,
     target: str | None = None,
@@ -249,7 +251,7 @@ def posterior(
     setup = prepare(
         model, target, data=data, start=start, fixed=fixed, bounds=bounds, integrate=integrate, backend=backend
     )
-    density = FreeDensity(setup)
+    density = free_density(setup, search, may_join=True)
     result = posterior_of(density, survey(density, search), method, ess, seed)
     warn_of(result.problems)
     return result

@@ -24,19 +24,9 @@ from flatfit.problems import FitError, InputError, Problem, listed
 
 #: How many draws there are for each effective one that is asked for, and the weights' effective size likewise.
 _DRAWS, _WEIGHTED = 2.0, 1.7
-#: A grid with a larger relative error is no basis for draws. Nor is a posterior of which more is out of reach.
-_WORST_GRID, WORST_LOSS = 5e-3, 1e-2
+#: A grid with a larger relative error is no basis for draws.
+_WORST_GRID = 5e-3
 _MOST_PLAIN_SIZE, _MOST_CHAINED_MODES = 300, 8
-
-
-def out_of_reach(density: FreeDensity, landscape: Landscape) -> tuple[Problem, ...]:
-    if landscape.lost <= WORST_LOSS:
-        return ()
-    message = (
-        "part of the posterior lies nearer to the edge of a set, or further out, than 64-bit numbers reach, and is "
-        "left out. Use priors with lighter tails, or make the logarithm the parameter."
-    )
-    return (Problem("poor_approximation", density.labels(), message),)
 
 
 @dataclass
@@ -194,7 +184,7 @@ class Routes:
         found: Draws | None = self.best() if method == "auto" else getattr(self, method)()
         if found is None:
             raise InputError(f'`method="{method}"` does not apply here: it needs {_NEEDS[method]}')
-        problems = (*found.problems, *self.landscape.problems, *out_of_reach(self.density, self.landscape))
+        problems = (*found.problems, *self.landscape.problems)
         return replace(found, problems=problems)
 
 
