@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
 from flatfit.arguments import Setup
 from flatfit.frequentist.nearby import TOLERANCE
-from flatfit.objective.base import Array, Objective
-from flatfit.objective.structure import Dense
+from flatfit.frequentist.recipe import with_objective
+from flatfit.objective.base import Array
+from flatfit.objective.staged import StagedObjective
 from flatfit.problems import FitError, Problem
 from flatfit.solver import errors
 from flatfit.solver.diagnosis import Maximum
@@ -50,8 +51,8 @@ class Estimates:
 def fitted_alone(setup: Setup, search: bool | None) -> Maximum | FitError:
     """With `search` False, a search still follows a climb that fails."""
     try:
-        found = setup.maximize(search)
-        return setup.maximize(True) if search is False and "unfinished" in found.causes else found
+        found = setup.solve(search)[1]
+        return setup.solve(True)[1] if search is False and "unfinished" in found.causes else found
     except FitError as error:
         return fitted_alone(setup, True) if search is False else error
 
@@ -64,8 +65,8 @@ class Lanes:
     arrays: list[Array]
 
     def alone(self, lane: int) -> Setup:
-        objective: Objective = self.setup.objective.with_data([array[lane : lane + 1] for array in self.arrays])  # type: ignore[attr-defined]
-        return replace(self.setup, objective=objective)
+        arrays = [array[lane : lane + 1] for array in self.arrays]
+        return with_objective(self.setup, self.setup.objective.with_data(arrays))
 
     def climbed(self, starts: Array, lanes: Array | None = None) -> Solution:
         objective = self.setup.objective
@@ -77,7 +78,8 @@ class Lanes:
         if search is None:
             search = not (setup.given[setup.box.free].all() or setup.objective.has_one_maximum())
         left = np.arange(rows.size)
-        if not search and isinstance(setup.objective.structure, Dense):
+        # With hidden draws each fit has its own inner climbs, and its own check of the integral.
+        if not search and isinstance(setup.objective, StagedObjective):
             left = np.setdiff1d(left, self._estimate_regular(into, rows))
         for lane in left:
             into.enter(int(rows[lane]), setup, fitted_alone(self.alone(lane), search))
@@ -93,7 +95,7 @@ class Lanes:
         covariance = errors.covariances(end.curvature, box.free, end.moving)
         # An end of the box that is hardly pressed against may cut a ridge.
         is_pressed = np.square(end.gradient) > 1e-10 * np.abs(end.curvature.diagonal(0, 1, 2))
-        regular = (errors.inflation(end.curvature, covariance) < errors.DOUBTFUL) & (
+        regular = (errors.inflation(end.curvature, covariance) < errors.doubtful(self.setup.objective)) & (
             end.moving | is_pressed | ~box.free
         ).all(axis=1)
         x, covariance, at = end.x[regular], covariance[regular], rows[lanes[regular]]

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -18,12 +18,15 @@ from flatfit.solver.diagnosis import Maximum
 from flatfit.solver.wording import problems_of
 from flatppl import Module
 from flatppl import program as P
-from flatppl.api.module import evaluator_of, graph_of
+from flatppl.api.module import evaluator_of, graph_of, rebound, unit_of
 from flatppl.errors import suggestion
 from flatppl.graph import nodes as graph
 from flatppl.program import Kind
 from flatppl.target import as_reals, flat_labels, require_closed
 from flatppl.values.data import Fields, Tensor, Value
+
+if TYPE_CHECKING:
+    from flatfit.data.binding import Codings
 
 #: The step of the central differences, in errors. What it leaves is its square times the bend over one error.
 _STEP = 1e-3
@@ -83,11 +86,32 @@ def _parameters(module: Module, density: ModelDensity) -> dict[graph.Node, Value
     named = position.fields if isinstance(position, Fields) else {}
     nodes = {name: bindings[name] for name in named if name in bindings}
     for call in graph.ancestors([bindings[density.name]]):
-        if isinstance(call, graph.Call) and call.builtin == "likelihoodof":
-            if isinstance(kernel := call.args[1], graph.Function):
-                inputs = zip(kernel.inputs, kernel.body.inputs, strict=True)
-                nodes |= {name: node for name, own in inputs if (node := getattr(own, "stands_for", None))}
+        is_likelihood = isinstance(call, graph.Call) and call.builtin == "likelihoodof"
+        if is_likelihood and isinstance(kernel := call.args[1], graph.Function):
+            inputs = zip(kernel.inputs, kernel.body.inputs, strict=True)
+            nodes |= {name: node for name, own in inputs if (node := getattr(own, "stands_for", None))}
     return {node: named[name] for name, node in nodes.items() if name in named}
+
+
+def _with_new_data(
+    module: Module, binding: graph.Node, parameters: Mapping[graph.Node, Value], data: Any, codings: Codings
+) -> Module:
+    """The arrays that `binding` reads are given anew, and their lengths follow. What sizes the parameters stays."""
+    from flatfit.data.binding import Binder
+
+    model, unit = graph_of(module), unit_of(module)
+    read = set(graph.ancestors([binding], lambda node: () if node in parameters else node.args))
+    externals = {name: model.bindings[name] for name in model.externals}
+    lengths = set(graph.ancestors(arg for node in externals.values() for arg in node.args))
+    lengths = {node for node in lengths - set(graph.ancestors(parameters)) if isinstance(node, graph.External)}
+    kept = {
+        name: value
+        for name, value in unit.constants.items()
+        if name not in externals or lengths.isdisjoint(graph.ancestors([externals[name]]))
+    }
+    blank = Module(replace(unit, constants=kept), module.context, model)
+    values, _ = Binder(blank).check(data, [name for name, node in externals.items() if node in read], codings)
+    return rebound(blank, values)
 
 
 def _leaves(value: Value, name: str) -> dict[str, Tensor]:
@@ -116,9 +140,7 @@ def derived_of(setup: Setup, maximum: Maximum, name: str, data: Any) -> Derived:
         raise InputError(f"the model has no binding named `{name}`{suggestion(name, bindings)}")
     parameters, theta = _parameters(module, density), density.coordinates.theta
     if data is not None:
-        from flatfit.frequentist.prediction import with_new_data
-
-        module = with_new_data(module, bindings[name], parameters, data, setup.codings)
+        module = _with_new_data(module, bindings[name], parameters, data, setup.codings)
     evaluator = evaluator_of(module, parameters)
     result = density.target.lowered(lambda: evaluator(bindings[name]))
     nodes = {key: P.cast(as_reals(leaf.node), Kind.REAL) for key, leaf in _leaves(result, name).items()}

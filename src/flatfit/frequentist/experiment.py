@@ -95,7 +95,7 @@ def _weighted(terms: list[Term], process: PaddedEvents) -> list[Term]:
 
 @dataclass
 class MeanData:
-    """One objective that scores both the observed data and the mean data at any point."""
+    """One objective that scores both the observed data and the mean data at any point, up to a constant."""
 
     objective: StagedObjective
     means: Batched
@@ -187,7 +187,9 @@ class Experiment:
             return None
         # A mean count need not be whole.
         reals = {node: P.variable("data", node.shape) for node in variables if node.kind != Kind.REAL}
-        terms = map_terms(lambda nodes: P.substitute(nodes, reals), terms)
+        # Factorials cancel in every ratio, and would take the import of SciPy.
+        factorials = {node: P.broadcast(0.0, node.shape) for node in random - varying if node.op is P.lgamma}
+        terms = map_terms(lambda nodes: P.substitute(nodes, reals | factorials), terms)
         objective = self.density.objective_for(terms, [reals.get(node, node) for node in variables])
         return MeanData(objective, Batched([theta], [P.cast(node, Kind.REAL) for node in nodes_of(means)], "numpy"))
 

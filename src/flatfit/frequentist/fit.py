@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
@@ -12,6 +13,7 @@ from flatfit.arguments import Model, Setup, Values, prepare
 from flatfit.frequentist.profile import Interval, Profile, interval_of, profile_of
 from flatfit.objective.base import Array
 from flatfit.problems import InputError, listed, warn_of
+from flatfit.provenance import recorded
 from flatfit.results import Result, Table
 from flatfit.solver.diagnosis import Maximum
 from flatfit.solver.wording import problems_of
@@ -24,7 +26,7 @@ if TYPE_CHECKING:
     from flatfit.frequentist.impacts import Impacts
     from flatfit.frequentist.jobs import Resume
 
-PLOTS = ("data", "pulls", "correlations", "trace")
+PLOTS = ("data", "pulls", "correlations", "trace", "latents")
 R = TypeVar("R", bound=Result)
 
 
@@ -55,27 +57,32 @@ class Fit(Result):
     _setup: Setup
     _maximum: Maximum
 
+    @recorded
     def interval(self, name: str, level: float = 0.95) -> Interval:
         """The profile-likelihood interval of a parameter, or of one element such as "beta[2]"."""
         result = interval_of(self._setup, self._maximum, name, level, fit_at)
         return _warned(replace(result, _fit=result.better_fit or self))
 
+    @recorded
     def profile(self, name: str, points: Any = 21) -> Profile:
         """The log density, maximised over the others, at `points`: values, or how many to spread over 3 errors."""
         return _warned(profile_of(self._setup, self._maximum, name, points, fit_at))
 
+    @recorded
     def contour(self, a: str, b: str, level: float = 0.95, points: int = 60) -> Contour:
         """The joint profile-likelihood region of two parameters, along `points` rays from the maximum."""
         from flatfit.frequentist.contour import contour_of
 
         return _warned(contour_of(self._setup, self._maximum, a, b, level, points, fit_at))
 
+    @recorded
     def derived(self, name: str, data: Any = None) -> Derived:
         """The value and the error of a computed binding. With `data`, that is a prediction for those data."""
         from flatfit.frequentist.derived import derived_of
 
         return _warned(derived_of(self._setup, self._maximum, name, data))
 
+    @recorded
     def impacts(self, poi: str | None = None, *, executor: Any = None, resume: Resume = None) -> Impacts:
         """The shifts of `poi` when each other parameter is held one pre-fit width, or one error, up and down."""
         from flatfit.frequentist.impacts import impacts_of
@@ -88,6 +95,7 @@ class Fit(Result):
 
         return pulls_of(self._setup, self._maximum)
 
+    @recorded
     def goodness_of_fit(self, toys: int | None = None, *, seed: int = 0, executor: Any = None) -> Goodness:
         """The deviance from the saturated model, with a p-value from the chi-square law or from `toys` toys."""
         from flatfit.frequentist.goodness import goodness_of
@@ -96,12 +104,19 @@ class Fit(Result):
         return _warned(goodness_of(self._setup, self._maximum, toys_for(toys, seed, executor)))
 
     def plot(self, ax: Any = None, *, kind: str | None = None, **figure: Any) -> Any:
-        """`kind` is "data", "pulls", "correlations" or "trace". By default the data, or if they cannot be drawn the correlations."""
+        """`kind` is "data", "pulls", "correlations", "trace" or "latents".
+
+        By default the hidden draws if there are any, else the data, or if they cannot be drawn the correlations.
+        """
         from flatfit.display import frequentist_plots as plots
         from flatfit.frequentist.comparison import panels
 
         if kind not in (None, *PLOTS):
             raise InputError(f"`kind` must be one of {listed(PLOTS)}, not {kind!r}")
+        if kind == "latents" or (kind is None and self.latents):
+            from flatfit.display.latent_plots import caterpillar
+
+            return caterpillar(self.latents, self.latent_errors, ax, **figure)
         if kind == "pulls":
             return plots.pulls(self.pulls(), ax, **figure)
         if kind == "trace":
@@ -129,14 +144,24 @@ class Fit(Result):
             **({"note": [marks.get(label, "") for label in self.names]} if marks else {}),
         }
         verdict = "ok" if self.ok else "NOT OK"
-        notes = [
-            f"{name}: "
-            + ", ".join(f"{code} = {label}" for code, label in enumerate(labels[:30], 1))
-            + ", ..." * (len(labels) > 30)
-            for name, labels in self.codings.items()
-        ]
         title = f"Maximum of {self.target} ({self.method}): {verdict}, log density {self.logdensity:.4f}"
-        return Table(title, columns, {"value": "error", "error": "error"}, notes)  # type: ignore[arg-type]
+        return Table(title, columns, {"value": "error", "error": "error"})
+
+    def plots(self) -> dict[str, Callable[..., Any]]:
+        shown = {
+            "data": ("The data and the fit", self._setup.module is not None and not self.latents),
+            "latents": ("The hidden draws", bool(self.latents)),
+            "pulls": ("Pulls of the constrained parameters", self._has_pulls()),
+            "correlations": ("Correlations", np.count_nonzero(self.covariance.diagonal()) > 1),
+            "trace": ("The climb of the log density", not self.ok),
+        }
+        return {caption: partial(self.plot, kind=kind) for kind, (caption, suits) in shown.items() if suits}
+
+    def _has_pulls(self) -> bool:
+        try:
+            return bool(self.pulls())
+        except InputError:
+            return False
 
 
 def fit_at(setup: Setup, maximum: Maximum) -> Fit:
@@ -164,6 +189,7 @@ def fit_at(setup: Setup, maximum: Maximum) -> Fit:
     )
 
 
+@recorded
 def fit(
     model: Model,
     target: str | None = None,

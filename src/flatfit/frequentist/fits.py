@@ -14,6 +14,7 @@ from flatfit.frequentist.jobs import Outcome, Piece
 from flatfit.objective.base import Array
 from flatfit.objective.coordinates import Coordinates
 from flatfit.problems import InputError, Problem, ProblemKind, listed
+from flatfit.provenance import recorded
 from flatfit.results import Result, Table
 
 _KINDS: tuple[ProblemKind, ...] = get_args(ProblemKind)
@@ -76,14 +77,12 @@ class Fits(Result):
         title = f"{len(self):,} {'toys' if self.truth else 'fits'} of {self.target}: {ok.sum():,} ok"
         return Table(title, columns, dict.fromkeys(("mean", "+-", "spread", "median error"), "+-"))  # type: ignore[arg-type]
 
-    def to_frame(self, library: str = "polars") -> Any:
-        """A row for each fit, as a data frame of "polars", "pandas" or "pyarrow"."""
-        import narwhals
-
+    def records(self) -> Mapping[str, Any]:
+        """A row for each fit."""
         errors = {f"error({name})": column for name, column in self.columns("errors").items()}
         own = {"index": self.index, "ok": self.ok, "logdensity": self.logdensity}
         columns = {f"fit.{name}" if name in self.names else name: column for name, column in own.items()}
-        return narwhals.from_dict(columns | self.columns() | errors, backend=library).to_native()  # type: ignore[arg-type]
+        return columns | self.columns() | errors
 
     def plot(self, ax: Any = None, *, names: Sequence[str] | None = None, **figure: Any) -> Any:
         """The distribution of each estimate, and for toys that of its pull."""
@@ -91,6 +90,7 @@ class Fits(Result):
 
         return frequentist_plots.fits(self, ax, names, **figure)
 
+    @recorded
     def merge(self, *others: Fits) -> Fits:
         """One study from runs of `toys` that differ only in `first` and `n`."""
         from flatfit.frequentist.store import digest

@@ -13,13 +13,14 @@ from flatfit.objective.base import Array
 from flatfit.problems import InputError
 from flatppl import program as P
 from flatppl.api.sampling import Sampler
+from flatppl.executors.numpy_executor import core_count, in_parallel
 from flatppl.measures.sampling import TOYS, sample
 from flatppl.program import Kind
 from flatppl.program.random import Key
 from flatppl.values.data import Tuple, nodes_of
 
 MOST_TOYS = 2**31
-_TRIAL_COUNTS = 256
+_TRIAL_COUNTS, _NUMBERS_PER_THREAD = 256, 2**18
 #: Past this, a toy has too many events to be held in memory.
 _MOST_EVENTS = 2**26
 
@@ -76,7 +77,11 @@ class Generator:
     def __call__(self, start: int, stop: int) -> list[DataSets]:
         """The toys numbered from `start` up to `stop`. Their `rows` count from `start`."""
         like, sampler = self._draw(self.capacity)
-        arrays, rows = sampler(start, stop), np.arange(stop - start)
+        rows = np.arange(stop - start)
+        threads = max(1, min(core_count(), rows.size, rows.size * self.size // _NUMBERS_PER_THREAD))
+        edges = np.linspace(start, stop, threads + 1).astype(int).tolist()
+        parts = in_parallel(lambda at: sampler(edges[at], edges[at + 1]), threads)
+        arrays = [np.concatenate(column) for column in zip(*parts, strict=True)]
         counts = np.max([0 * rows, *(arrays[at] for at in self._count_places)], axis=0)
         if (fits := counts <= self.capacity).all():
             return [DataSets(like, arrays, rows)]

@@ -14,6 +14,7 @@ from flatfit.frequentist.asymptotics import BAND
 from flatfit.frequentist.ratio import Ratio, statistic_of
 from flatfit.objective.base import Array
 from flatfit.problems import InputError, Problem, listed, warn_of
+from flatfit.provenance import recorded
 from flatfit.results import Result, Table
 from flatppl.executors.numpy_executor import Backend
 
@@ -113,7 +114,9 @@ def _observed(ratio: Ratio, statistic: str, value: float) -> float:
     tested, best = ratio.null if statistic == "q0" else value, ratio.observed.best
     if not statistic_of(statistic, 1.0, best, tested):
         return 0.0
-    return float(ratio.observed.ratio(ratio.background if tested == ratio.null else ratio.conditional(tested))[0])
+    return float(
+        ratio.observed.ratio(ratio.background if tested == ratio.null else ratio.on_observed(np.array([tested])))[0]
+    )
 
 
 def _asymptotic(ratio: Ratio, statistic: str, value: float) -> dict[str, Any]:
@@ -124,6 +127,8 @@ def _asymptotic(ratio: Ratio, statistic: str, value: float) -> dict[str, Any]:
     elif ratio.has_asimov or statistic in ("qtilde", "q") or (statistic == "t" and ratio.is_bounded):
         is_discovery = statistic == "q0"
         curve = ratio.asimov_about(ratio.drawable(ratio.conditional(value))) if is_discovery else ratio.asimov
+        if not is_discovery:  # the same fit to the observed data is the best start
+            curve.known = np.vstack([curve.known, ratio.observed.known[ratio.observed.known[:, ratio.index] == value]])
         a = math.sqrt(curve.ratio(ratio.on_asimov(np.array([ratio.null if is_discovery else value]), curve))[0])
         ratio.check_precision(curve)
     found = asymptotic_p_values(statistic, q, a, ratio.is_bounded)
@@ -196,6 +201,7 @@ def require_statistic(statistic: str, choices: tuple[str, ...] = STATISTICS) -> 
         raise InputError(f"`statistic` must be one of {listed(choices)}, not {statistic!r}")
 
 
+@recorded
 def hypotest(
     model: Model,
     target: str | None = None,
@@ -211,6 +217,7 @@ def hypotest(
     toys: int | None = None,
     seed: int = 0,
     search: bool | None = None,
+    integrate: str = "auto",
     executor: Any = None,
     backend: Backend = None,
 ) -> HypoTest:
@@ -220,13 +227,16 @@ def hypotest(
     asymptotic one, or that of `toys` toys under each hypothesis, drawn at the conditional fits to the observed data.
     """
     require_statistic(statistic)
-    setup = prepare(model, target, data=data, start=start, fixed=fixed, bounds=bounds, backend=backend)
+    setup = prepare(
+        model, target, data=data, start=start, fixed=fixed, bounds=bounds, integrate=integrate, backend=backend
+    )
     ratio = Ratio(setup, poi, null, statistic == "qtilde", bounds, search)
     result = test_of(ratio, statistic, value, toys_for(toys, seed, executor))
     warn_of(result.problems)
     return result
 
 
+@recorded
 def significance(model: Model, target: str | None = None, **options: Any) -> Significance:
     """How strongly the data reject `poi` = `null` in favour of a larger value. The options are those of `hypotest`."""
     test = hypotest(model, target, statistic="q0", **options)

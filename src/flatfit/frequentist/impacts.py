@@ -15,7 +15,7 @@ from flatfit.frequentist.constraints import constraints_of, pulls_of
 from flatfit.frequentist.generation import blocks
 from flatfit.frequentist.nearby import Neighbourhood
 from flatfit.frequentist.ratio import HIGHER, poi_of
-from flatfit.frequentist.recipe import Recipe
+from flatfit.frequentist.recipe import Recipe, with_objective
 from flatfit.objective.base import Array
 from flatfit.problems import FitError, InputError, Problem, listed
 from flatfit.results import Result, Table
@@ -78,7 +78,7 @@ class _ImpactJob(jobs.Job):
     def setup(self) -> Setup:
         assert self.recipe is not None
         setup = self.recipe.setup()
-        return replace(setup, objective=setup.density.objective.fresh())
+        return with_objective(setup, setup.density.objective)
 
     @cached_property
     def near(self) -> Neighbourhood:

@@ -11,7 +11,7 @@ import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import ExitStack, closing
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any, ClassVar
 
 from flatfit.display.progress import progress
@@ -32,8 +32,12 @@ class Job:
     def __call__(self, piece: Any) -> Outcome:
         raise NotImplementedError
 
+    def identity(self) -> Any:
+        """What tells its outcomes from those of another job: all fields but those that only make it faster."""
+        return {item.name: getattr(self, item.name) for item in fields(self) if item.compare}  # type: ignore[arg-type]
+
     def __getstate__(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in self.__dataclass_fields__}  # type: ignore[attr-defined]
+        return {item.name: getattr(self, item.name) for item in fields(self)}  # type: ignore[arg-type]
 
 
 @dataclass
@@ -89,7 +93,7 @@ def run(
         if resume is not None:
             from flatfit.frequentist.store import Store
 
-            store = stack.enter_context(closing(Store(resume, (job.label, job.__getstate__(), inputs))))
+            store = stack.enter_context(closing(Store(resume, (job.label, job.identity(), inputs))))
         for piece in pieces:
             if store is not None and (saved := store.get(piece.key)) is not None:
                 advance(piece.weight)

@@ -17,6 +17,7 @@ from flatfit.frequentist.nearby import Points
 from flatfit.frequentist.ratio import Curve, Ratio
 from flatfit.objective.base import Array
 from flatfit.problems import InputError, Problem, warn_of
+from flatfit.provenance import recorded
 from flatfit.results import Result, Table
 from flatppl.executors.numpy_executor import Backend
 
@@ -183,6 +184,7 @@ def _by_toys(ratio: Ratio, statistic: str, level: float, toys: Toys) -> tuple[Ar
     return ratio.null + limits, ratio.null + distances, cls
 
 
+@recorded
 def upper_limit(
     model: Model,
     target: str | None = None,
@@ -198,6 +200,7 @@ def upper_limit(
     toys: int | None = None,
     seed: int = 0,
     search: bool | None = None,
+    integrate: str = "auto",
     executor: Any = None,
     backend: Backend = None,
 ) -> Limit:
@@ -205,7 +208,9 @@ def upper_limit(
     require_statistic(statistic, ("qtilde", "q"))
     if not 0.5 < level < 1:
         raise InputError(f"`level` must lie between 0.5 and 1, as in 0.95, not {level}")
-    setup = prepare(model, target, data=data, start=start, fixed=fixed, bounds=bounds, backend=backend)
+    setup = prepare(
+        model, target, data=data, start=start, fixed=fixed, bounds=bounds, integrate=integrate, backend=backend
+    )
     ratio = Ratio(setup, poi, null, statistic == "qtilde", bounds, search)
     if (plan := toys_for(toys, seed, executor)) is None:
         limits = ratio.settled(lambda: _asymptotic(ratio, level))

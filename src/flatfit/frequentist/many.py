@@ -11,19 +11,27 @@ from typing import Any
 import numpy as np
 
 from flatfit.arguments import Model, Setup, Values, choices_of
-from flatfit.data import bind
+from flatfit.data.binding import Binder
 from flatfit.frequentist import jobs
 from flatfit.frequentist.batch import Estimates, Lanes, fitted_alone
 from flatfit.frequentist.experiment import SHORT_SET, DataSets, Experiment, processes_in
 from flatfit.frequentist.fits import Fits, assembled, outcome_of
 from flatfit.frequentist.generation import block_size, blocks
-from flatfit.frequentist.recipe import Recipe, density_given, missing_observations, module_of
+from flatfit.frequentist.recipe import (
+    Recipe,
+    density_given,
+    missing_observations,
+    module_of,
+    with_integration,
+    with_objective,
+)
 from flatfit.objective.base import Array
-from flatfit.objective.density import density_of
+from flatfit.objective.density import default_target, density_of
 from flatfit.problems import InputError, warn_of
+from flatfit.provenance import recorded
 from flatppl import CompilationError, Module
 from flatppl import program as P
-from flatppl.api.module import evaluator_of, externals_of, graph_of, unit_of
+from flatppl.api.module import evaluator_of, externals_of, graph_of, rebound
 from flatppl.executors.numpy_executor import Backend
 from flatppl.graph import nodes as graph
 from flatppl.measures.likelihood import Likelihood
@@ -117,7 +125,8 @@ class _ManyJob(jobs.Job):
     @cached_property
     def _sizes(self) -> set[str]:
         """The externals that the sets of other externals are made from."""
-        externals = externals_of(self.recipe.module)
+        model = graph_of(self.recipe.module)
+        externals = {name: model.bindings[name] for name in model.externals}
         read = set(graph.ancestors(arg for node in externals.values() for arg in node.args))
         return {name for name, node in externals.items() if node in read}
 
@@ -163,38 +172,38 @@ class _ManyJob(jobs.Job):
     def __call__(self, piece: tuple[int, list[DataSet]]) -> jobs.Outcome:
         first, datasets = piece
         estimates, left = Estimates.empty(len(datasets), len(self.labels)), set(range(len(datasets)))
-        padded = self._processes
+        # Data that replace the module's own may be more than observations.
+        unbound = externals_of(self.recipe.module).keys()
+        padded = self._processes if all(dataset.keys() <= unbound for dataset in datasets) else None
         for lanes, rows in self._equal_groups(datasets) if padded is None else self._padded_groups(datasets, *padded):
             lanes.estimate(estimates, rows, self.search)
             left -= set(rows)
         for row in sorted(left):
             setup = self._setup(self._given(datasets[row]))
-            setup = replace(setup, objective=setup.density.objective.fresh())
+            setup = with_objective(setup, setup.density.objective)
             estimates.enter(row, setup, fitted_alone(setup, self.search))
         return outcome_of(estimates, first, self.labels)
 
 
-def _bound(module: Module, datasets: Iterable[Any]) -> tuple[Module, list[DataSet]]:
-    """The module with the first data set, and the externals' values in each."""
+def _bound(module: Module, target: str, datasets: Iterable[Any]) -> tuple[Module, list[DataSet]]:
+    """The module with the first data set, and the externals' values in each. Text labels keep the first one's codes."""
     if isinstance(datasets, Mapping | str) or not isinstance(datasets, Iterable):
         raise InputError("`datasets` must be a list, each item of which is what `data` takes")
-    names, found = list(externals_of(module)), []
+    binder, node = Binder(module), graph_of(module).bindings.get(target)
+    required, found, codings = binder.externals_behind([node] if node else []), [], None
     for number, dataset in enumerate(datasets):
         try:
-            bound = bind(module, dataset)
-            constants = unit_of(bound.module).constants
-            found.append({name: constants[name] for name in names if name in constants})
-            if not number:
-                first = bound
-            if bound.codings != first.codings:
-                raise InputError("its text labels differ from those of the first, so its parameters mean other things")
+            values, coded = binder.check(dataset, required, codings)
         except (InputError, CompilationError) as error:
             raise InputError(f"data set {number}: {error}") from None
+        found.append(values)
+        codings = codings or coded
     if not found:
         raise InputError("`datasets` is empty")
-    return first.module, found
+    return rebound(module, found[0]), found
 
 
+@recorded
 def fit_many(
     model: Model,
     target: str | None = None,
@@ -205,6 +214,7 @@ def fit_many(
     bounds: Values = None,
     datasets: Iterable[Any],
     search: bool | None = None,
+    integrate: str = "auto",
     executor: Any = None,
     resume: jobs.Resume = None,
     backend: Backend = None,
@@ -214,10 +224,12 @@ def fit_many(
     As in `fit`, each data set gets a search for other maxima unless every parameter has a start or the form of the
     density rules them out. Without a search the fits run together, which is far faster.
     """
-    module = module_of(model, data, "fit_many")
-    example, found = _bound(module, datasets)
-    density = density_of(example, target, backend)
-    recipe = Recipe(module, density.name, choices_of(density, example, start, fixed, bounds), backend)
+    module = module_of(model, target, data, "fit_many")
+    name = target or default_target(module)
+    example, found = _bound(module, name, datasets)
+    density = density_of(example, name, backend)
+    choices = with_integration(choices_of(density, example, start, fixed, bounds), integrate)
+    recipe = Recipe(module, density.name, choices, backend)
     nodes = [[node for value in dataset.values() for node in nodes_of(value)] for dataset in found]
     longest = max((node.shape[0] for own in nodes for node in own if node.shape), default=1)
     job = _ManyJob(recipe, search, density.coordinates.labels, longest)

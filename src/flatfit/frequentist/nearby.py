@@ -20,7 +20,9 @@ from flatfit.solver.newton import Solution, Status
 
 #: In standard errors.
 TOLERANCE = 1e-3
-_MOST_STEPS = 30
+_MOST_STEPS = 40
+#: In standard errors: the longest step.
+_FAR = 2.0
 #: The curvatures of the lanes that go to Newton's method together hold about this many numbers.
 _MOST_NUMBERS = 2**20
 
@@ -74,7 +76,7 @@ class Neighbourhood:
         response[np.arange(held.size), held] = 1.0
         return response
 
-    def at(self, held: Array, values: Array, origins: Array | None = None) -> Points:
+    def at(self, held: Array, values: Array, origins: Array | None = None, tolerance: float = TOLERANCE) -> Points:
         """For each lane the maximum with the coordinate `held` at `values`, reached from `origins` or from the top."""
         lanes = np.arange(held.size)
         origins = self.top.x[0 * lanes] if origins is None else origins
@@ -83,7 +85,9 @@ class Neighbourhood:
         found = Points(starts, *np.full((2, held.size), np.nan), np.ones(held.size, bool))
         if self.covariance is not None and self.objective.has_slopes:
             with np.errstate(all="ignore"):
-                self._by_gradients(held, found)
+                self._by_gradients(
+                    held, np.where(held[:, None] == np.arange(starts.shape[1]), starts, origins), found, tolerance
+                )
         left, count = np.flatnonzero(np.isnan(found.value)), max(1, _MOST_NUMBERS // self.objective.size**2)
         for at in range(0, left.size, count):
             rows = left[at : at + count]
@@ -99,7 +103,7 @@ class Neighbourhood:
         found.x[rows], found.value[rows] = ends.x, np.where(has_height(ends), ends.value, missing)
         found.slope[rows], found.is_regular[rows] = ends.gradient[mask], ends.converged
 
-    def _by_gradients(self, held: Array, found: Points) -> None:
+    def _by_gradients(self, held: Array, unmoved: Array, found: Points, tolerance: float) -> None:
         """Fills in the lanes that converge inside the box."""
         assert self.covariance is not None
         box, covariance, x = self.box, self.covariance, found.x.copy()
@@ -116,11 +120,25 @@ class Neighbourhood:
             return (gradient @ covariance + (DENSE.times(right, gradient)[:, None] @ left)[:, 0]) * moving  # type: ignore[no-any-return]
 
         value, gradient = self.objective.slopes(x)
-        step, share = ascent(gradient), np.ones(held.size)
+        step = ascent(gradient)
+        # Far from the top the predicted point can be worse than no prediction at all.
+        if (far := np.flatnonzero(~(np.vecdot(gradient, step) < _FAR**2))).size:
+            other_value, other_gradient = self.objective.slopes(unmoved[far])
+            is_better = ~(other_value < value[far])
+            for array, other in ((x, unmoved[far]), (value, other_value), (gradient, other_gradient)):
+                array[far[is_better]] = other[is_better]
+            step = ascent(gradient)
+        share = np.ones(held.size)
         for _ in range(_MOST_STEPS):
-            gain, ahead = np.vecdot(gradient, step), x + share[:, None] * step
-            going = box.contains(ahead).all(axis=1) & np.isfinite(value + gain) & (share > 1e-3)
-            if (ended := going & (gain < TOLERANCE**2)).any():
+            gain = np.vecdot(gradient, step)
+            share = np.minimum(share, _FAR / np.sqrt(gain))
+            ahead = x + share[:, None] * step
+            if not (going := box.contains(ahead).all(axis=1)).all():
+                share = np.where(going, share, share / 4)
+                ahead = x + share[:, None] * step
+                going = box.contains(ahead).all(axis=1)
+            going &= np.isfinite(value + gain) & (share > 1e-3)
+            if (ended := going & (gain < tolerance**2)).any():
                 done = ended & (gradient[:, pressed] * outwards >= 0).all(axis=1)
                 found.x[rows[done]], found.value[rows[done]] = ahead[done], (value + gain / 2)[done]
                 found.slope[rows[done]] = gradient[done, held[rows[done]]]

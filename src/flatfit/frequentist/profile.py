@@ -197,7 +197,7 @@ class _End:
             bend, third = first + 2 * here - 3, first + here - 2
             doubt = abs(third) + abs(bend * share)
             step -= self.distance * bend * share**2 / here if doubt < 0.1 else 0.0
-        if share**2 * doubt < 1e-6 and self.distance + step <= self.room:
+        if abs(share) < math.sqrt(1e-6 / (doubt + 1e-12)) and self.distance + step <= self.room:
             self.result = float(self.origin + self.side * (self.distance + step))
         elif self.outside - self.inside < 1e-8 * self.outside:
             self.result = self.target

@@ -16,6 +16,7 @@ from flatfit.frequentist.experiment import Experiment
 from flatfit.frequentist.nearby import TOLERANCE, Neighbourhood, Points
 from flatfit.objective.base import Array, Objective
 from flatfit.objective.density import ModelDensity, settings, targets
+from flatfit.objective.staged import StagedObjective
 from flatfit.problems import FitError, InputError, Problem, listed
 from flatfit.solver.diagnosis import MOST_STEPS, Maximum, diagnose
 from flatfit.solver.errors import DOUBTFUL, inflation
@@ -27,6 +28,8 @@ T = TypeVar("T")
 #: A conditional fit this much above the free one shows that the free one is not the maximum.
 HIGHER = 1e-4
 _MOST_REFITS = 4
+#: In standard errors, for a fit of which only the height is used: that is off by the square.
+_FOR_HEIGHTS = 5e-3
 #: A background value on an open end of the set is taken this far inside it.
 _INSIDE = 1e-12
 
@@ -69,9 +72,9 @@ class Curve:
     def best(self) -> float:
         return float(self.known[0, self.index])
 
-    def at(self, values: Array) -> Points:
+    def at(self, values: Array, tolerance: float = _FOR_HEIGHTS) -> Points:
         nearest = np.abs(values[:, None] - self.known[:, self.index]).argmin(axis=1)
-        found = self.near.at(np.full(values.size, self.index), values, self.known[nearest])
+        found = self.near.at(np.full(values.size, self.index), values, self.known[nearest], tolerance)
         self.known = np.vstack([self.known, found.x[np.isfinite(found.value)]])
         return found
 
@@ -128,7 +131,7 @@ class Ratio:
     def _fit(self) -> None:
         """From given starts, one climb under the programs that the Asimov data will use. Else as `fit` does."""
         setup = self.setup
-        if not self.search and setup.given[setup.box.free].all() and self.has_asimov:
+        if not self.search and setup.given[setup.box.free].all() and isinstance(setup.objective, StagedObjective):
             objective = self._experiment.observed or setup.objective
             end = climb(objective, setup.start[None], setup.box, tolerance=max(TOLERANCE, objective.tolerance))
             near = Neighbourhood(objective, setup.box, end)
@@ -182,8 +185,8 @@ class Ratio:
             self.report(Problem("not_converged", (self.name,), message))
         return found
 
-    def on_observed(self, values: Array) -> Points:
-        found = self.observed.at(values)
+    def on_observed(self, values: Array, tolerance: float = _FOR_HEIGHTS) -> Points:
+        found = self.observed.at(values, tolerance)
         if (higher := found.value > self.observed.top + HIGHER + 1e-11 * abs(self.observed.top)).any():
             raise _Higher(found.x[higher][0])
         return self._checked(found, values, "observed")
@@ -196,7 +199,7 @@ class Ratio:
         top = self.observed.near.top
         if value == self.observed.best:
             return Points(top.x, top.value, top.gradient[:, self.index], top.converged)
-        return self.on_observed(np.array([value]))
+        return self.on_observed(np.array([value]), TOLERANCE)
 
     @cached_property
     def background(self) -> Points:

@@ -3,25 +3,27 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from flatfit.arguments import Choices, Model, Setup, Values, box_and_start, choices_of, with_held_exposed
 from flatfit.data import bind, read_model
 from flatfit.objective.base import Objective
 from flatfit.objective.density import LOWERING, ModelDensity, default_target, density_of, kept_with, shown_names
+from flatfit.objective.staged import StagedObjective
 from flatfit.problems import InputError
 from flatppl import Module
 from flatppl.api.module import externals_of, graph_of, target_of
 from flatppl.executors.numpy_executor import Backend
 from flatppl.graph import nodes as graph
+from flatppl.importers.imported import lean
 from flatppl.values.data import Value, tensor
 
 
-def module_of(model: Model, data: Any, what: str) -> Module:
+def module_of(model: Model, target: str | None, data: Any, what: str) -> Module:
     if callable(model):
         raise InputError(f"`{what}` needs a FlatPPL model: a function closes over its data, so it can have no others")
-    return bind(read_model(model), data).module
+    return bind(lean(read_model(model), target), data).module
 
 
 def missing_observations(module: Module, target: str) -> list[graph.Node]:
@@ -34,6 +36,21 @@ def missing_observations(module: Module, target: str) -> list[graph.Node]:
     read = set(graph.ancestors([bindings[target]], lambda node: node.args[:2] if node in calls else node.args))
     observed = dict.fromkeys(node.args[2] for node in nodes if node in calls)
     return [node for node in observed if node not in read and unbound.intersection(graph.ancestors([node]))]
+
+
+def with_objective(setup: Setup, objective: Objective) -> Setup:
+    """Hidden draws are integrated out as the setup's choices say."""
+    if not isinstance(objective, StagedObjective):
+        from flatfit.latents.methods import chosen
+
+        objective = chosen(objective.fresh(), setup.box, setup.choices.integrate, setup.choices.reml)
+    return replace(setup, objective=objective)
+
+
+def with_integration(choices: Choices, integrate: str) -> Choices:
+    if integrate not in ("auto", "laplace", "quadrature"):
+        raise InputError(f'`integrate` must be "auto", "laplace" or "quadrature", not {integrate!r}')
+    return replace(choices, integrate=integrate)
 
 
 def density_given(module: Module, target: str, backend: Backend, given: Mapping[graph.Node, Value]) -> ModelDensity:

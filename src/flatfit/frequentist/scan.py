@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
+import gc
 import json
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -17,8 +19,9 @@ from flatfit.frequentist import jobs
 from flatfit.frequentist.hypotest import HypoTest, require_statistic, test_of, toys_for
 from flatfit.frequentist.ratio import Ratio
 from flatfit.problems import FitError, InputError, Problem, listed, warn_of
+from flatfit.provenance import recorded
 from flatfit.results import Result, Table
-from flatppl import Module
+from flatppl import CompilationError, Module
 from flatppl.importers.documents import JsonSource
 from flatppl.importers.patch_set import PatchSet
 
@@ -72,13 +75,35 @@ class _ScanJob(jobs.Job):
     choices: dict[str, Values]
     toys: int | None
     seed: int
+    #: Starts by flat label, of which each patch takes those that it has.
+    starts: dict[str, float] = field(default_factory=dict, compare=False)
     label = "scan"
+
+    def ratio(self, model: Module) -> Ratio:
+        setup = prepare(model, **self.choices)  # type: ignore[arg-type]
+        own, known = (
+            setup.coordinates.own,
+            np.array([self.starts.get(label, np.nan) for label in setup.coordinates.labels]),
+        )
+        start, usable = setup.start.copy(), (own >= 0) & np.isfinite(known)
+        start[own[usable]] = known[usable]
+        setup = replace(setup, start=np.where(setup.box.free & setup.box.contains(start), start, setup.start))
+        return Ratio(setup, self.poi, 0.0, self.statistic == "qtilde", self.choices["bounds"], None)
+
+    def started_from(self, model: Module) -> _ScanJob:
+        """All patches share the background, so its fit in one of them is a good start for all."""
+        with suppress(FitError, CompilationError):
+            ratio = self.ratio(model)
+            found, coordinates = ratio.settled(lambda: ratio.background), ratio.setup.coordinates
+            if found.is_regular[0] and np.isfinite(found.value[0]):
+                return replace(
+                    self, starts=dict(zip(coordinates.labels, coordinates.to_model(found.x)[0].tolist(), strict=True))
+                )
+        return self
 
     def __call__(self, piece: Module) -> jobs.Outcome:
         try:
-            setup = prepare(piece, **self.choices)  # type: ignore[arg-type]
-            ratio = Ratio(setup, self.poi, 0.0, self.statistic == "qtilde", self.choices["bounds"], None)
-            test = test_of(ratio, self.statistic, self.value, toys_for(self.toys, self.seed, None))
+            test = test_of(self.ratio(piece), self.statistic, self.value, toys_for(self.toys, self.seed, None))
         except FitError as error:
             test = HypoTest(
                 poi=self.poi or piece.pyhf.poi or "",
@@ -94,12 +119,25 @@ class _ScanJob(jobs.Job):
         return fields | {"problems": json.dumps([dataclasses.astuple(problem) for problem in test.problems])}
 
 
+@contextmanager
+def _old_objects_unwatched() -> Iterator[None]:
+    """Spares the garbage collector its walks over the patch set, which take a tenth of the time."""
+    if is_ours := not gc.get_freeze_count():
+        gc.freeze()
+    try:
+        yield
+    finally:
+        if is_ours:
+            gc.unfreeze()
+
+
 def _restored(outcome: jobs.Outcome) -> HypoTest:
     fields: dict[str, Any] = {name: x.item() if isinstance(x, np.generic) else x for name, x in outcome.items()}
     problems = tuple(Problem(kind, tuple(names), text) for kind, names, text in json.loads(fields.pop("problems")))
     return HypoTest(**fields, problems=problems)
 
 
+@recorded
 def scan(
     background: JsonSource | PatchSet,
     patchset: JsonSource | None = None,
@@ -129,9 +167,12 @@ def scan(
     if not names:
         raise InputError("there is no patch to test")
     job = _ScanJob(float(value), statistic, poi, {"start": start, "fixed": fixed, "bounds": bounds}, toys, seed)
+    if start is None:
+        job = job.started_from(models[next(iter(models))])
     pieces = [jobs.Piece(name, partial(models.__getitem__, name)) for name in names]
     outcomes = jobs.run(job, pieces, executor, resume, None if resume is None else models.digest())
-    tests = {piece.key: _restored(outcome) for piece, outcome in outcomes}
+    with _old_objects_unwatched():
+        tests = {piece.key: _restored(outcome) for piece, outcome in outcomes}
     result = Scan(
         tests={name: tests[name] for name in names},
         labels=models.labels,

@@ -14,10 +14,11 @@ from flatfit.frequentist.batch import Estimates, Lanes
 from flatfit.frequentist.experiment import DataSets, Experiment, without_padding
 from flatfit.frequentist.fits import Fits, assembled, outcome_of
 from flatfit.frequentist.generation import MOST_TOYS, Generator, block_size, blocks, whole_number
-from flatfit.frequentist.recipe import Recipe, module_of
+from flatfit.frequentist.recipe import Recipe, module_of, with_integration
 from flatfit.objective.base import Array
 from flatfit.objective.coordinates import Coordinates
 from flatfit.problems import InputError, listed, warn_of
+from flatfit.provenance import recorded
 from flatfit.results import Result
 from flatppl.api.literals import as_python
 from flatppl.executors.numpy_executor import Backend
@@ -80,6 +81,7 @@ def _job(recipe: Recipe, truth: Any, start: Values, seed: int, search: bool | No
     return ToyJob(replace(recipe, choices=own_starts), flat, seed, search)
 
 
+@recorded
 def toys(
     model: Model,
     target: str | None = None,
@@ -93,6 +95,7 @@ def toys(
     seed: int = 0,
     first: int = 0,
     search: bool | None = None,
+    integrate: str = "auto",
     executor: Any = None,
     resume: jobs.Resume = None,
     backend: Backend = None,
@@ -104,8 +107,8 @@ def toys(
     """
     first = whole_number(first, "first", 0, MOST_TOYS - 1)
     n = whole_number(n, "n", 1, MOST_TOYS - first)
-    recipe = Recipe.without_data(module_of(model, data, "toys"), target, start, fixed, bounds, backend)
-    job = _job(recipe, truth, start, seed, search)
+    recipe = Recipe.without_data(module_of(model, target, data, "toys"), target, start, fixed, bounds, backend)
+    job = _job(replace(recipe, choices=with_integration(recipe.choices, integrate)), truth, start, seed, search)
     coordinates = job.setup.coordinates
     result = assembled(
         jobs.run(job, job.pieces(first, n), executor, resume),
@@ -115,7 +118,7 @@ def toys(
         target=recipe.target,
         truth=coordinates.named(job.truth),
         seed=int(seed),
-        _identity=job.__getstate__(),
+        _identity=job.identity(),
     )
     warn_of(result.problems)
     return result
@@ -126,6 +129,6 @@ def toy_data(
 ) -> list[Any]:
     """The data of one toy, as `toys` draws it: an array or a dict of arrays for each `likelihoodof`."""
     number = whole_number(number, "number", 0, MOST_TOYS - 1)
-    recipe = Recipe.without_data(module_of(model, data, "toy_data"), target, None, None, None, None)
+    recipe = Recipe.without_data(module_of(model, target, data, "toy_data"), target, None, None, None, None)
     (sets,) = _job(recipe, truth, None, seed, None).generator(number, number + 1)
     return [as_python(item) for item in without_padding(sets, 0).items]

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from flatppl.errors import CompilationError, Deferred, quoted
-from flatppl.measures.base import Mass, Measure, Origin, Term
+from flatppl.measures.base import LOWERING, Mass, Measure, Origin, Term
 from flatppl.measures.weights import Derived
-from flatppl.values.data import Record, Value, expect, same_fields
+from flatppl.values.data import Record, Tensor, Value, expect, same_fields
 from flatppl.values.functions import Function
 from flatppl.values.sets import Set
 
@@ -22,6 +22,8 @@ class Observation:
     kernel: Function | Measure
     observed: Value
     origin: Origin | None = None
+    #: The latest law and what it was made from, since a density and its toys ask for the same one.
+    _latest: tuple[object, Measure] | None = field(default=None, init=False, repr=False)
 
     @property
     def inputs(self) -> tuple[str, ...]:
@@ -31,11 +33,16 @@ class Observation:
         """The law of the observed value at a point, which may hold further parameters."""
         if isinstance(self.kernel, Measure):
             return self.kernel
-        result = self.kernel.run({name: point[name] for name in self.inputs})
+        inputs = {name: point[name] for name in self.inputs}
+        key = (LOWERING.get(), *(vars(x) if isinstance(x, Tensor) else x for x in inputs.values()))
+        if (latest := self._latest) is not None and latest[0] == key:
+            return latest[1]
+        result = self.kernel.run(inputs)
         if not isinstance(result, Measure):
             raise CompilationError(
                 f"a likelihood needs a kernel, but this function gives {result.describe()}; use `kernelof`"
             )
+        self._latest = key, result
         return result
 
     def terms(self, point: Record) -> list[Term]:

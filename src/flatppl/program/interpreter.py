@@ -8,6 +8,8 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Sequence
+from functools import lru_cache
+from types import CodeType
 from typing import Any
 
 import numpy as np
@@ -26,6 +28,12 @@ _INLINE: dict[Any, str] = {
     ew.choose: "{1} if {0} else {2}",
 }
 _FEWEST_OVERWRITTEN = 512
+
+
+@lru_cache(maxsize=64)
+def _compiled(text: str) -> CodeType:
+    """Models that differ only in their numbers and sizes, as those of a scan do, have the same text."""
+    return compile(text, "<program>", "exec")
 
 
 def _with_numpy(node: Node) -> Callable[..., Any]:
@@ -84,5 +92,5 @@ class Interpreter:
             call = _INLINE[function].format(*args) if function in _INLINE else f"f{index}({', '.join(args)})"
             lines.append(f" {names[node]} = {call}")
         lines.append(f" return [{', '.join(names[node] for node in outputs)}]")
-        exec("\n".join(lines), scope)
+        exec(_compiled("\n".join(lines)), scope)
         self.run = scope.pop("run")

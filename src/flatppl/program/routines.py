@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -170,5 +171,5 @@ def scan(
 
 def unpack(packed: Node, shapes: Sequence[Shape]) -> list[Node]:
     """The arrays that a routine with several results flattened and joined."""
-    ends = np.cumsum([0, *(int(np.prod(shape)) for shape in shapes)])
-    return [reshape(section(flatten(packed), ends[i], ends[i + 1]), shape) for i, shape in enumerate(shapes)]
+    ends, flat = np.cumsum([0, *map(math.prod, shapes)]), flatten(packed)
+    return [reshape(section(flat, ends[i], ends[i + 1]), shape) for i, shape in enumerate(shapes)]
