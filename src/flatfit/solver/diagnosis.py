@@ -16,6 +16,7 @@ from flatfit.solver.newton import Solution, Status, climb
 Cause = Literal["on_end", "ridge", "pole", "asymptote", "corner", "no_curvature", "twin", "rounding", "unfinished"]
 MOST_STEPS = 2000
 _MOST_RESTARTS = 6
+_MOST_WORK_OF_CHECK = 1e9
 
 
 @dataclass
@@ -120,9 +121,12 @@ def _if_regular(objective: Objective, box: Box, end: Solution) -> Maximum | None
     ratios = np.nan_to_num(curvature.diagonal() * covariance.diagonal())
     if ratios.max() > errors.ILL_CONDITIONED:
         return None
-    if ratios.max() > errors.doubtful(objective) and not errors.is_confirmed(
-        objective, box, x, value, covariance, ratios.argmax()
-    ):
+    doubted = [int(ratios.argmax())] if ratios.max() > errors.doubtful(objective) else []
+    # A climb that began at its end has not seen whether the curvature holds over any distance.
+    first_height = end.path[-1 - min(int(end.steps[0]), len(end.path) - 1)][1] if end.path else value
+    if value - first_height < 1e-6 and objective.work * x.size < _MOST_WORK_OF_CHECK and objective.tolerance < 1e-5:
+        doubted += list(errors.unlike_parabola(objective, box, x, value, np.where(end.moving[0], covariance, 0.0))[:4])
+    if not all(errors.is_confirmed(objective, box, x, value, covariance, index) for index in doubted):
         return None
     on_end = errors.on_ends(x, box, end.moving[0], covariance, objective.tolerance)
     found = _maximum(box, end, x, value, covariance, np.where(on_end, errors.nearest_end(x, box), x))

@@ -16,6 +16,8 @@ ILL_CONDITIONED = 1e10
 _HOPELESS = 1e22
 #: Nearer to an end than this many standard errors is on it.
 _ON_END = 2e-6
+#: How many standard errors away the curvature is checked.
+_PROBE = 0.05
 
 
 def doubtful(objective: Objective) -> float:
@@ -86,15 +88,24 @@ def pseudo_inverse(curvature: Array, among: Array) -> Array:
     return np.asarray((axes[:, kept] / values[kept]) @ axes[:, kept].T)
 
 
+def unlike_parabola(objective: Objective, box: Box, x: Array, value: float, covariance: Array) -> Array:
+    """The coordinates for which a look along the straight line of the profile does not bear the covariance out."""
+    indices = np.flatnonzero(covariance.diagonal() > 0)
+    steps = np.nan_to_num(_PROBE * covariance[:, indices] / np.sqrt(covariance.diagonal()[indices])).T
+    points = np.where(box.contains(x + steps).all(axis=1, keepdims=True), x + steps, box.towards(x, x - steps))
+    drops = (value - objective.values(points)) / (_PROBE**2 / 2)
+    return np.asarray(indices[~((drops > 0.2) & (drops < 5))])
+
+
 def is_confirmed(objective: Objective, box: Box, x: Array, value: float, covariance: Array, index: int) -> bool:
     """Whether the profile of a coordinate falls, a twentieth of an error away, about as the covariance says."""
-    step = 0.05 * covariance[index] / np.sqrt(covariance[index, index])
+    step = _PROBE * covariance[index] / np.sqrt(covariance[index, index])
     starts = x + np.nan_to_num(step) * np.array([[-1.0], [1.0]])
     starts = starts[box.contains(starts)[:, index]]
     if not len(starts):
         return False
     found = climb(objective, box.towards(x, starts), box.holding([index]), tolerance=1e-3, is_near=True)
-    drops = (value - found.value[np.isfinite(found.value)]) / (0.05**2 / 2)
+    drops = (value - found.value[np.isfinite(found.value)]) / (_PROBE**2 / 2)
     return bool(drops.size and (drops > 0.2).all() and drops.min() < 5)
 
 
