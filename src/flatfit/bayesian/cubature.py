@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import itertools
 import math
+from collections.abc import Callable
 from functools import cache
 
 import numpy as np
@@ -56,22 +57,46 @@ def _measured(density: FreeDensity, mode: Mode, boxes: Array, degree: int) -> Ar
     """For each box, the logs of its integral and of the error along each axis."""
     (nodes, weights, last), (count, _, size) = _rule(degree), boxes.shape
     t = boxes[:, 0, :, None] + (boxes[:, 1] - boxes[:, 0])[..., None] * nodes
-    y, log_slopes = _CORE * np.sinh(t), np.log(_CORE * np.cosh(t))
 
-    def along(axis: int, array: Array) -> Array:
-        return array[:, axis].reshape(count, *(-1 if at == axis else 1 for at in range(size)))
+    def log_density(y: Array) -> Array:
+        values = density.values(mode.centre + y.reshape(-1, size) @ mode.root.T).reshape(y.shape[:-1])
+        return np.asarray(values + np.log(_CORE**2 + np.square(y)) @ np.full(size, 0.5))
 
-    u = np.stack(np.broadcast_arrays(*(along(axis, y) for axis in range(size))), -1).reshape(-1, size)
-    logs = density.values(mode.centre + u @ mode.root.T).reshape(count, *[degree + 1] * size)
-    logs += sum(along(axis, log_slopes) for axis in range(size))
-    tops = np.nan_to_num(logs.reshape(count, -1).max(axis=1), neginf=0.0)
-    values, columns = np.exp(logs - tops.reshape(-1, *[1] * size)), []
-    for axis in range(size):
-        lines = np.abs(np.moveaxis(values, axis + 1, -1) @ last.T).sum(axis=-1) / 2
+    shapes = [(count, *(-1 if at == axis else 1 for at in range(size))) for axis in range(size)]
+    y = np.stack(np.broadcast_arrays(*(_CORE * np.sinh(t[:, axis]).reshape(shapes[axis]) for axis in range(size))), -1)
+    logs = log_density(y)
+    ridges = [_ridges(log_density, y, logs, axis) for axis in range(size)]
+    tops = np.max([part.reshape(count, -1).max(axis=1) for part in (logs, *ridges)], axis=0)
+    tops = np.nan_to_num(tops, neginf=0.0).reshape(-1, *[1] * (size - 1))
+    values, columns = np.exp(logs - tops[..., None]), []
+    for axis, ridge in enumerate(ridges):
+        lines = np.abs(np.moveaxis(values, axis + 1, -1) @ last.T).sum(axis=-1) / 2 + np.exp(ridge - tops) / degree
         columns.append(_integrated(lines, weights))
     with np.errstate(divide="ignore"):
-        scales = tops + np.log(boxes[:, 1] - boxes[:, 0]).sum(axis=1)
+        scales = tops.ravel() + np.log(boxes[:, 1] - boxes[:, 0]).sum(axis=1)
         return np.asarray(np.log([_integrated(values, weights), *columns]).T + scales[:, None])
+
+
+def _ridges(log_density: Callable[[Array], Array], y: Array, logs: Array, axis: int) -> Array:
+    """For each line of nodes along an axis, the log height of a peak that falls between them, or minus infinity.
+
+    Such a peak leaves no trace in the values, but a parabola through their logarithms points to it.
+    """
+    y, logs = np.moveaxis(y, axis + 1, -2), np.moveaxis(logs, axis + 1, -1)
+    three = np.clip(logs.argmax(axis=-1), 1, logs.shape[-1] - 2)[..., None] + np.arange(-1, 2)
+    places, heights = np.take_along_axis(y[..., axis], three, -1), np.take_along_axis(logs, three, -1)
+    found, top = np.full(logs.shape[:-1], -np.inf), heights.max(axis=-1)
+    with np.errstate(all="ignore"):
+        slopes, middles = np.diff(heights) / np.diff(places), (places[..., 1:] + places[..., :-1]) / 2
+        bends = -np.diff(slopes)[..., 0] / np.diff(middles)[..., 0]
+        vertices = middles[..., 0] + slopes[..., 0] / bends
+        peaks = heights[..., 1] + bends * np.square(vertices - places[..., 1]) / 2
+        is_suspect = (bends > 0) & (vertices > places[..., 0]) & (vertices < places[..., 2]) & (peaks > top + 1)
+    if is_suspect.any():
+        points = y[..., 0, :][is_suspect]
+        points[:, axis] = vertices[is_suspect]
+        found[is_suspect] = log_density(points)
+    return np.where(found > top + 1, found, -np.inf)
 
 
 def _integrated(values: Array, weights: Array) -> Array:

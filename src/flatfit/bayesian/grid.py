@@ -208,7 +208,11 @@ def _lattices(
     if (count := math.prod(axis.points.size for axis in axes)) > MOST_POINTS:
         raise InputError(f"a grid of {count:,} points is past the limit of {MOST_POINTS:,}")
     lattice = Lattice.of(density, axes)
-    return lattice, exact, abs(lattice.log_total - exact.log_total) + error
+    apart = abs(lattice.log_total - exact.log_total)
+    # A finer grid than ours, over our range, is the better judge of its own error.
+    is_finer = count > exact.masses.size and apart <= error and not any(np.ndim(request) for request in requests)
+    own = float(lattice.roughness.max()) + 4 * _TAIL * len(axes) if is_finer else math.inf
+    return lattice, exact, min(apart + error, own)
 
 
 @recorded

@@ -6,7 +6,6 @@ falls smoothly to nothing at both ends, so the plain sum over such a grid conver
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -79,14 +78,15 @@ class Lattice:
 
     @cached_property
     def roughness(self) -> Array:
-        """For each axis, about how much the total would change if every second point on it were dropped.
+        """For each axis, the size of the ripples that are nearly too short for it, which bounds the total's error.
 
-        Chequered patterns count for each axis in them: a thin diagonal ridge shows only in those.
+        Ripples along several axes at once count for each: a thin diagonal ridge shows only in those.
         """
-        size = len(self.axes)
-        parts = np.array([self.masses[pattern].sum() for pattern in itertools.product(*[_EVEN_AND_ODD] * size)])
-        patterns = np.array(list(itertools.product((0, 1), repeat=size)))
-        return np.asarray((np.abs((-1.0) ** (patterns @ patterns.T) @ parts)[:, None] * patterns).max(axis=0))
+        spectrum = self.masses
+        for count in self.masses.shape:
+            waves = np.exp(0.9j * math.pi * np.outer(np.arange(count), [0, 1, -1]))
+            spectrum = np.tensordot(spectrum, waves.real, (0, 0)) + 1j * np.tensordot(spectrum, waves.imag, (0, 0))
+        return np.array([2 * np.abs(spectrum.take([1, 2], axis)).max() for axis in range(spectrum.ndim)])
 
     def draws(self, density: FreeDensity, count: int, rng: np.random.Generator) -> Array:
         """Box coordinates, each spread over the cell of its point unless that would leave the support."""
@@ -101,9 +101,6 @@ class Lattice:
 
         points = placed(1.0)
         return np.where(np.isfinite(density.box_values(points))[:, None], points, placed(0.0))
-
-
-_EVEN_AND_ODD = (slice(0, None, 2), slice(1, None, 2))
 
 
 @dataclass(frozen=True)
@@ -151,7 +148,7 @@ def _first_stretch(ends: Ends, modes: list[Mode]) -> tuple[Stretch, Array]:
 
 
 def resolved(density: FreeDensity, modes: list[Mode], is_rough: bool = False) -> tuple[Lattice, Stretch, float]:
-    """A lattice, its axes, and a bound on the error of its log total. A rough one only finds the range."""
+    """A lattice, its axes, and a bound on the error of its log total. A rough one has fewer points at most."""
     (stretch, widest), size = _first_stretch(density.ends, modes), density.size
     fewest = _FEWEST_POINTS[size]
     most = min(_MOST_POINTS / (10 if is_rough else 1), max(BUDGET / 6 / density.work, 1.2 * fewest**size))
@@ -173,7 +170,7 @@ def resolved(density: FreeDensity, modes: list[Mode], is_rough: bool = False) ->
         low, high = np.maximum(low, least_t), np.minimum(high, most_t)
         must_grow = (low < stretch.low).any() or (high > stretch.high).any()
         step = stretch.step
-        if not must_grow and not is_rough:
+        if not must_grow:
             step = np.where(lattice.roughness > _TOLERANCE, step / 1.6, step)
             step = np.minimum(step, (high - low) / (fewest - 1)) if (stretch.counts < fewest).any() else step
         stretch = replace(stretch, low=low, high=high, step=step).within(most)

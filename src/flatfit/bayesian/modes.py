@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections.abc import Callable
 from contextlib import suppress
@@ -13,6 +12,7 @@ import numpy as np
 from flatfit.arguments import Setup
 from flatfit.bayesian.differences import by_differences
 from flatfit.bayesian.free import Ends, FreeDensity
+from flatfit.bayesian.leads import NEGLIGIBLE, bumps, relabelled
 from flatfit.objective.base import Array
 from flatfit.objective.structure import DENSE
 from flatfit.problems import FitError, Problem, listed
@@ -21,10 +21,6 @@ from flatfit.solver.errors import inverse
 from flatfit.solver.newton import Solution, climb
 from flatfit.solver.search import distinct
 
-#: A mode whose Gaussian has this much less log mass than the best one's is left out.
-_NEGLIGIBLE = 25.0
-#: Labels are permuted for up to this many components: 120 modes.
-_MOST_LABELS = 5
 #: It is a problem if a larger share of the mass is out of reach.
 _WORST_LOSS = 1e-2
 _DISTANCES, _LOG_DISTANCES = 2.0 ** np.arange(-40, 41), 2.0 ** np.arange(-14, 3)
@@ -48,7 +44,7 @@ class Mode:
 
 @dataclass(frozen=True)
 class Landscape:
-    #: The first is the highest. Where there is no mode, it is only a place to start from.
+    #: The first is the solver's maximum. Where there is no mode, it is only a place to start from.
     modes: list[Mode]
     has_mode: bool
     #: The solver's verdict, if the mode was searched for.
@@ -93,39 +89,13 @@ def probed(values: Callable[[Array], Array], centre: Array, ends: Ends) -> Mode:
     return Mode(centre, np.diag(widths), height)
 
 
-def _relabelled(setup: Setup, x: Array, value: float) -> tuple[list[Array], list[str]]:
-    """The images of a mode under permutations of a mixture's labels, and the parameters with too many to list."""
-    coordinates, images = setup.coordinates, list[Array]()
-    flat, too_many = coordinates.to_model(x[None])[0], list[str]()
-
-    def permuted(order: list[int], axes: slice) -> Array:
-        values = flat.copy()
-        for parameter in coordinates.parameters:
-            places = parameter.elements.reshape(parameter.shape)
-            for axis in [axis for axis, size in enumerate(parameter.shape) if size == len(order)][axes]:
-                places = places.take(order, axis)
-            values[parameter.elements] = flat[places.ravel()]
-        return np.where(setup.box.free, coordinates.from_model(values), x)
-
-    for size in sorted({size for parameter in coordinates.parameters for size in parameter.shape if size > 2}):
-        # A matrix has a row for each component, or is one of transitions between them.
-        for axes in (slice(1), slice(None))[: max(len(parameter.shape) for parameter in coordinates.parameters)]:
-            tried = np.array([permuted([*range(1, size), 0], axes), permuted([1, 0, *range(2, size)], axes)])
-            between = (tried + x) / 2
-            heights, valleys = setup.objective.values(np.vstack([tried, between])).reshape(2, 2)
-            if not (setup.box.contains(tried).all() and heights.min() > value - _NEGLIGIBLE):
-                continue
-            if size <= _MOST_LABELS:
-                images += [permuted(list(order), axes) for order in itertools.permutations(range(size))][1:]
-            elif valleys.min() < min(heights.min(), value) - 5:
-                too_many += coordinates.labels_of(np.flatnonzero(tried[0] != x))
-    return images, too_many
-
-
-def _other_modes(density: FreeDensity, setup: Setup, maximum: Maximum) -> tuple[list[Mode], tuple[Problem, ...]]:
+def _other_modes(
+    density: FreeDensity, setup: Setup, maximum: Maximum, first: Mode
+) -> tuple[list[Mode], tuple[Problem, ...]]:
     found = maximum.end if maximum.others is None else Solution.joined(maximum.end, maximum.others)
     with np.errstate(all="ignore"):
-        images, too_many = _relabelled(setup, maximum.x, maximum.value)
+        images, too_many = relabelled(setup, maximum.x, maximum.value)
+        images += bumps(density, first.centre, np.linalg.norm(first.root, axis=1))
     if images:
         ends = climb(setup.objective, np.array(images), setup.box, tolerance=1e-3, most_steps=50)
         found = distinct(Solution.joined(found, ends[ends.converged]), setup.objective)
@@ -196,10 +166,12 @@ def landscape_of(density: FreeDensity, search: bool | None, is_rough: bool = Fal
     has_mode = not maximum.causes.keys() & {"pole", "asymptote", "unfinished", "on_end"}
     problems: tuple[Problem, ...] = ()
     if has_mode and maximum.is_regular:
-        others, problems = _other_modes(density, setup, maximum) if search is not False else ([], ())
-        modes = [_mode_at(density, maximum.x, maximum.covariance, maximum.value), *others]
+        modes = [_mode_at(density, maximum.x, maximum.covariance, maximum.value)]
+        if search or (search is None and not setup.objective.has_one_maximum()):
+            others, problems = _other_modes(density, setup, maximum, modes[0])
+            modes += others
         most = max(mode.log_mass for mode in modes)
-        modes[1:] = [mode for mode in modes[1:] if mode.log_mass > most - _NEGLIGIBLE]
+        modes[1:] = [mode for mode in modes[1:] if mode.log_mass > most - NEGLIGIBLE]
     else:
         places = np.array([maximum.x] if has_mode else [setup.start, maximum.end.start[0], maximum.x])
         centres = density.from_box(places)

@@ -33,8 +33,8 @@ _BLOCK = 100
 _WINDOWS = (1, 1, 2, 3, 1)
 #: The acceptance rates that are tried in turn while trajectories diverge.
 _ACCEPTANCE = (0.8, 0.95, 0.99)
-#: A run gives up after this many draws for each effective one that is wanted, or this many gradients.
-_MOST_DRAWS, _MOST_GRADIENTS = 40, 2e7
+#: A run gives up after this many draws, or this many gradients, for each effective draw that is wanted.
+_MOST_DRAWS, _MOST_GRADIENTS = 40, 3000
 
 
 @dataclass(frozen=True)
@@ -167,12 +167,12 @@ def run_chains(density: FreeDensity, start: Mode, wanted: float, rng: np.random.
                     r_hat(points),
                     chain_size(bulk(points.reshape(-1, density.size)).reshape(points.shape)),
                 )
-                is_spent = points[..., 0].size >= _MOST_DRAWS * wanted or run.gradients > _MOST_GRADIENTS
+                is_spent = points[..., 0].size >= _MOST_DRAWS * wanted or run.gradients > _MOST_GRADIENTS * wanted
                 if is_divergent.any() or is_spent or (found.sizes.min() >= wanted and found.r_hat.max() <= WORST_R_HAT):
                     break
                 more = np.clip(1.1 * wanted / np.nan_to_num(found.sizes.min(), nan=1.0) - 1, 0.25, 1.5)
                 further = run.blocks(int(np.ceil(more * points.shape[1] / _BLOCK)))
                 points, is_divergent = (np.hstack(pair) for pair in zip((points, is_divergent), further, strict=True))
-            if not is_divergent.any() or run.gradients > _MOST_GRADIENTS:
+            if not is_divergent.any() or run.gradients > _MOST_GRADIENTS * wanted:
                 break
     return found
