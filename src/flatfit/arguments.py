@@ -12,7 +12,16 @@ import numpy as np
 from flatfit.data import bind, read_model
 from flatfit.objective.base import Array, Box, Objective
 from flatfit.objective.coordinates import Coordinates
-from flatfit.objective.density import Density, FunctionDensity, ModelDensity, density_of, settings
+from flatfit.objective.density import (
+    Density,
+    FunctionDensity,
+    ModelDensity,
+    default_target,
+    density_of,
+    kept_with,
+    settings,
+)
+from flatfit.objective.staged import StagedObjective
 from flatfit.problems import FitError, InputError, Problem, listed
 from flatfit.solver.diagnosis import Maximum
 from flatfit.solver.maximize import maximize
@@ -20,6 +29,7 @@ from flatfit.solver.search import NoFiniteStart
 from flatfit.solver.starts import centre
 from flatppl import Module
 from flatppl.executors.numpy_executor import Backend
+from flatppl.importers.imported import lean
 from flatppl.measures.likelihood import Likelihood
 
 Model = Module | str | os.PathLike[str] | Callable[[dict[str, Any]], Any]
@@ -70,7 +80,7 @@ class Setup:
     def solve(self, search: bool | None = None) -> tuple[Setup, Maximum]:
         """The maximum, and the setup that it belongs to."""
         maximum = self.maximize(search)
-        if not self.density.has_latents:
+        if isinstance(self.objective, StagedObjective) or not isinstance(self.density, ModelDensity):
             return self, maximum
         from flatfit.latents.methods import confirmed
 
@@ -224,7 +234,8 @@ def prepare(
             raise InputError("a function takes no `target` or `data`; let it close over its data")
         density = _function_density(model, start, fixed)
         return placed(density, replace(choices_of(density, None, start, fixed, bounds), reml=reml))
-    module, codings = bind(read_model(model), data)
+    module = lean(read_model(model), target)
+    module, codings = bind(module, data, target or kept_with(module, "target", lambda: default_target(module)))
     density = density_of(module, target, backend)
     choices = replace(choices_of(density, module, start, fixed, bounds), integrate=integrate, reml=reml)
     return replace(placed(density, choices), module=module, codings=codings)

@@ -306,13 +306,13 @@ class _Joined(Chart):
 def _box_chart(box: Box) -> Chart:
     if box.kind == Kind.COMPLEX:
         return _Complex((*box.shape, 2))
-    if np.any(box.is_discrete):
+    if np.asarray(box.is_discrete).any():
         raise Refusal("a set of integers or booleans has no continuous coordinates")
     low, high = box.low.value, box.high.value
     if low is None or high is None:
         return _Moving(box)
     with np.errstate(over="ignore", invalid="ignore"):
-        if np.any(low >= high) or np.any(np.isfinite(low) & np.isfinite(high) & np.isinf(high - low)):
+        if ((low >= high) | (np.isfinite(low) & np.isfinite(high) & np.isinf(high - low))).any():
             raise Refusal("an interval needs a positive, finite width to have coordinates")
     return _Plain(box.shape, low, high, box.open_low)
 

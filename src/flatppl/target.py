@@ -101,9 +101,8 @@ class Space:
 
     def ends(self, which: str) -> Any:
         """One of a chart's `low`, `high`, `open_low` and `open_high`, for the vector of all coordinates."""
-        return np.concatenate(
-            [np.broadcast_to(getattr(block.chart, which), block.chart.shape).ravel() for block in self.blocks]
-        )
+        ends = [(np.asarray(getattr(block.chart, which)), block.chart.shape) for block in self.blocks]
+        return np.concatenate([(x if x.shape == shape else np.broadcast_to(x, shape)).ravel() for x, shape in ends])
 
 
 def as_reals(x: Node) -> Node:

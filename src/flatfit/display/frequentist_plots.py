@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from flatfit.display.figures import BLUE, GREEN, GREY, ORANGE, RED, SKY, drawing, panels_for
+from flatfit.display.figures import BLUE, GREY, ORANGE, RED, SKY, drawing, panels_for
 from flatfit.objective.base import Array
 from flatfit.problems import InputError, listed
 
@@ -327,9 +327,10 @@ def scan(result: Scan, ax: Any, level: float, **figure: Any) -> Any:
             rows = _rows(ax, list(result))
             for (low, high), colour in (((1, 5), _OUTER), ((2, 4), _INNER)):
                 ax.barh(rows, cls[:, high] - cls[:, low], left=cls[:, low], color=colour)
-            ax.plot(cls[:, 3], rows, "|", color=GREEN, label="expected")
+            ax.plot(cls[:, 3], rows, "|", color=GREY, label="expected")
             ax.plot(cls[:, 0], rows, "o", ms=3, color="black", label="observed")
             ax.axvline(1 - level, color=RED, lw=1)
+            ax.use_sticky_edges = False
             ax.set(xlabel="CLs", xscale="log")
-        ax.legend()
+        ax.legend(**{} if is_grid else {"loc": "lower center", "bbox_to_anchor": (0.5, 1), "ncols": 2})
     return ax

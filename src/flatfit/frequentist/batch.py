@@ -14,7 +14,7 @@ from flatfit.objective.staged import StagedObjective
 from flatfit.problems import FitError, Problem
 from flatfit.solver import errors
 from flatfit.solver.diagnosis import Maximum
-from flatfit.solver.newton import Solution, climb
+from flatfit.solver.newton import Solution, blas_for, climb
 from flatfit.solver.wording import problems_of
 
 _MOST_STEPS = 60
@@ -92,7 +92,8 @@ class Lanes:
         if not lanes.size:
             return lanes
         end = end[lanes]
-        covariance = errors.covariances(end.curvature, box.free, end.moving)
+        with blas_for(self.setup.objective):
+            covariance = errors.covariances(end.curvature, box.free, end.moving)
         # An end of the box that is hardly pressed against may cut a ridge.
         is_pressed = np.square(end.gradient) > 1e-10 * np.abs(end.curvature.diagonal(0, 1, 2))
         regular = (errors.inflation(end.curvature, covariance) < errors.doubtful(self.setup.objective)) & (

@@ -75,7 +75,7 @@ def _parts(name: str, law: Measure, observed: Value, theta: Node) -> Iterator[_P
         return
     seen: Any = observed.node.value if isinstance(observed, Tensor) and observed.node.ndim == 1 else None
     if seen is not None and seen.size and isinstance(law, PoissonProcess):
-        yield _histogram(name, law.intensity, seen, 1.0)
+        yield _histogram(f"events of {name}", law.intensity, seen, 1.0)
         return
     if seen is not None and isinstance(law, Product) and seen.size >= _FEWEST_FOR_HISTOGRAM:
         part = _histogram(name, law.each, seen, seen.size)
@@ -132,7 +132,7 @@ def panels(setup: Setup, maximum: Maximum) -> list[Panel]:
         raise InputError(
             "these data have no mean and no one-dimensional density to draw; plot `derived` values instead"
         )
-    parts = _channels(setup, parts)
+    parts, is_imported = _channels(setup, parts), bool(setup.module and settings(setup.module).channels)
     program = Batched([theta], [P.concatenate([part[3] for part in parts])], "numpy")
     after, errors, _ = propagated(lambda x: program(x)[0], setup, replace(maximum, limit=maximum.x))
     before = program(setup.start[None])[0][0] if setup.given[setup.box.free].all() else np.nan * after
@@ -142,7 +142,9 @@ def panels(setup: Setup, maximum: Maximum) -> list[Panel]:
             name,
             edges,
             seen,
-            edges is not None or bool((seen == np.round(seen)).all() and seen.min() >= 0 and seen.size > 1),
+            is_imported
+            or edges is not None
+            or bool((seen == np.round(seen)).all() and seen.min() >= 0 and seen.size > 1),
             *own,
         )
         for (name, edges, seen, _), own in zip(parts, columns, strict=True)

@@ -138,7 +138,7 @@ def _asymptotic(ratio: Ratio, statistic: str, value: float) -> dict[str, Any]:
 def by_toys(ratio: Ratio, statistic: str, value: float, toys: Toys, is_scan: bool = False) -> dict[str, Any]:
     from flatfit.frequentist.calibration import failures, share_above
 
-    ratio.search_if_irregular()
+    ratio.prepare_for_toys()
     q, tested = _observed(ratio, statistic, value), ratio.null if statistic == "q0" else value
     points = {"signal": ratio.drawable(ratio.conditional(value)), "background": ratio.drawable(ratio.background)}
     signal, background = (toys.statistics(ratio, statistic, tested, x, stream) for stream, x in points.items())

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -25,10 +25,11 @@ from flatfit.frequentist.recipe import (
     with_integration,
     with_objective,
 )
+from flatfit.frequentist.store import digest
 from flatfit.objective.base import Array
 from flatfit.objective.density import default_target, density_of
 from flatfit.problems import InputError, warn_of
-from flatfit.provenance import recorded
+from flatfit.provenance import note_checksum, recorded
 from flatppl import CompilationError, Module
 from flatppl import program as P
 from flatppl.api.module import evaluator_of, externals_of, graph_of, rebound
@@ -238,7 +239,9 @@ def fit_many(
         jobs.Piece(f"{low}:{high}", lambda low=low, high=high: (low, found[low:high]), high - low)  # type: ignore[misc]
         for low, high in blocks(0, len(found), size)
     ]
-    outcomes = jobs.run(job, pieces, executor, resume, [[node.value for node in own] for own in nodes])
+    arrays = [[node.value for node in own] for own in nodes]
+    note_checksum("Data sets", partial(digest, arrays))
+    outcomes = jobs.run(job, pieces, executor, resume, arrays)
     result = assembled(outcomes, 0, len(found), density.coordinates, target=density.name)
     warn_of(result.problems)
     return result

@@ -16,7 +16,7 @@ from flatfit.objective.base import Array, Box, Objective
 from flatfit.objective.structure import DENSE, Dense
 from flatfit.solver.conditional import conditional, has_height
 from flatfit.solver.errors import ILL_CONDITIONED, inflation, inverse
-from flatfit.solver.newton import Solution, Status
+from flatfit.solver.newton import Solution, Status, blas_for
 
 #: In standard errors.
 TOLERANCE = 1e-3
@@ -51,7 +51,8 @@ class Neighbourhood:
         """Over the moving coordinates, if the maximum is regular."""
         if not self.top.converged[0] or not isinstance(self.objective.structure, Dense):
             return None
-        covariance = inverse(self.top.curvature, self.top.moving)[0]
+        with blas_for(self.objective):
+            covariance = inverse(self.top.curvature, self.top.moving)[0]
         return covariance if inflation(self.top.curvature[0], covariance) < ILL_CONDITIONED else None
 
     def about(self, objective: Objective, x: Array, value: float) -> Neighbourhood:
@@ -78,16 +79,17 @@ class Neighbourhood:
 
     def at(self, held: Array, values: Array, origins: Array | None = None, tolerance: float = TOLERANCE) -> Points:
         """For each lane the maximum with the coordinate `held` at `values`, reached from `origins` or from the top."""
+        with np.errstate(all="ignore"), blas_for(self.objective):
+            return self._at(held, values, self.top.x[0 * held] if origins is None else origins, tolerance)
+
+    def _at(self, held: Array, values: Array, origins: Array, tolerance: float) -> Points:
         lanes = np.arange(held.size)
-        origins = self.top.x[0 * lanes] if origins is None else origins
         starts = self.box.towards(origins, origins + self.response(held) * (values - origins[lanes, held])[:, None])
         starts[lanes, held] = values
         found = Points(starts, *np.full((2, held.size), np.nan), np.ones(held.size, bool))
         if self.covariance is not None and self.objective.has_slopes:
-            with np.errstate(all="ignore"):
-                self._by_gradients(
-                    held, np.where(held[:, None] == np.arange(starts.shape[1]), starts, origins), found, tolerance
-                )
+            unmoved = np.where(held[:, None] == np.arange(starts.shape[1]), starts, origins)
+            self._by_gradients(held, unmoved, found, tolerance)
         left, count = np.flatnonzero(np.isnan(found.value)), max(1, _MOST_NUMBERS // self.objective.size**2)
         for at in range(0, left.size, count):
             rows = left[at : at + count]

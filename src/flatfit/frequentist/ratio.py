@@ -19,8 +19,8 @@ from flatfit.objective.density import ModelDensity, settings, targets
 from flatfit.objective.staged import StagedObjective
 from flatfit.problems import FitError, InputError, Problem, listed
 from flatfit.solver.diagnosis import MOST_STEPS, Maximum, diagnose
-from flatfit.solver.errors import DOUBTFUL, inflation
-from flatfit.solver.newton import climb
+from flatfit.solver.errors import DOUBTFUL, in_flat_directions, inflation
+from flatfit.solver.newton import blas_for, climb
 from flatfit.solver.wording import problems_of
 from flatppl.measures.likelihood import Likelihood
 
@@ -152,13 +152,14 @@ class Ratio:
         """`compute()`, begun again from a new free fit whenever a conditional one turns out higher."""
         for _ in range(_MOST_REFITS):
             try:
-                return compute()
+                with blas_for(self.setup.objective):
+                    return compute()
             except _Higher as higher:
                 objective, box = self.observed.near.objective, self.setup.box
                 self._adopt(
                     objective, diagnose(objective, box, climb(objective, higher.x[None], box, most_steps=MOST_STEPS))
                 )
-                for name in ("background", "asimov"):
+                for name in ("background", "meaningless", "asimov"):
                     vars(self).pop(name, None)
         message = (
             f"fits with `{self.name}` held kept beating the free fit, so its maximum is unknown. Try `search=True`."
@@ -217,21 +218,34 @@ class Ratio:
             raise FitError([Problem("not_converged", (self.name,), message)])
         return np.asarray(found.x[0])
 
+    @cached_property
+    def meaningless(self) -> list[str]:
+        """The parameters that the data no longer determine without the signal, such as the place of a peak."""
+        near, box, found = self.observed.near, self.setup.box.holding([self.index]), self.background
+        structure, x = near.objective.structure, found.x
+        if not np.isfinite(found.value[0]) or (found.is_regular[0] and self.observed.best == self.null):
+            return []
+        curvature, inside = near.objective.derivatives(x).curvature, box.free & (box.low < x) & (x < box.high)
+        is_flat = inside & (np.abs(structure.diagonal(curvature)) <= 1e-8 * structure.diagonal(near.top.curvature))
+        if not is_flat.any() and not structure.factor(curvature, inside).ok[0]:
+            is_flat = in_flat_directions(structure.dense(curvature[0]), inside[0])[None]
+        return self.setup.coordinates.labels_of(np.flatnonzero(is_flat[0])) if is_flat.any() else []
+
     def require_regular_background(self) -> None:
         """The asymptotic laws need every other parameter to keep its meaning without the signal."""
-        if not self.background.is_regular[0] and np.isfinite(self.background.value[0]):
-            objective, box = self.observed.near.objective, self.setup.box.holding([self.index])
-            maximum = diagnose(objective, box, climb(objective, self.background.x, box, most_steps=MOST_STEPS))
-            for problem in problems_of(maximum, self.setup.coordinates):
-                if problem.kind != "at_bound":
-                    message = f"the asymptotic formulas do not hold; use toys. With `{self.name}` = {self.null:g}, {problem.message}"
-                    self.report(replace(problem, message=message))
+        if labels := self.meaningless:
+            message = (
+                f"with `{self.name}` = {self.named_null:g} the data do not determine {listed(labels)}, so the "
+                "asymptotic formulas do not hold. Fix it, which gives a local result, or use `toys`."
+            )
+            self.report(Problem("not_identified", tuple(labels), message))
 
-    def search_if_irregular(self) -> None:
-        """A parameter without meaning under the background, such as a peak's place, gives a maximum at every bump."""
-        if self.search is None and not self.background.is_regular[0]:
+    def prepare_for_toys(self) -> None:
+        """Toys allow for such a parameter, if every fit searches: it gives a maximum at every bump of the data."""
+        if self.search is None and self.meaningless:
             self.search = True
             self._fit()
+        self.problems = [p for p in self.problems if p.kind != "not_identified" or self.name in p.parameters]
 
     @property
     def has_asimov(self) -> bool:

@@ -19,7 +19,7 @@ from flatfit.frequentist import jobs
 from flatfit.frequentist.hypotest import HypoTest, require_statistic, test_of, toys_for
 from flatfit.frequentist.ratio import Ratio
 from flatfit.problems import FitError, InputError, Problem, listed, warn_of
-from flatfit.provenance import recorded
+from flatfit.provenance import note_checksum, recorded
 from flatfit.results import Result, Table
 from flatppl import CompilationError, Module
 from flatppl.importers.documents import JsonSource
@@ -115,7 +115,7 @@ class _ScanJob(jobs.Job):
                 problems=error.problems,
                 **dict.fromkeys(("best", "observed", "p_value", "cls", "clsb", "clb"), math.nan),  # type: ignore[arg-type]
             )
-        fields = {name: item for name, item in vars(test).items() if item is not None}
+        fields = {name: item for name, item in vars(test).items() if item is not None and name[0] != "_"}
         return fields | {"problems": json.dumps([dataclasses.astuple(problem) for problem in test.problems])}
 
 
@@ -166,6 +166,7 @@ def scan(
         raise InputError(f"the patch set has no {listed(unknown)}; it has {listed(list(models))}")
     if not names:
         raise InputError("there is no patch to test")
+    note_checksum("Patch set", models.digest)
     job = _ScanJob(float(value), statistic, poi, {"start": start, "fixed": fixed, "bounds": bounds}, toys, seed)
     if start is None:
         job = job.started_from(models[next(iter(models))])

@@ -111,7 +111,7 @@ class Coordinates:
     def labels_of(self, coordinates: Sequence[int] | Array) -> list[str]:
         """The labels of the model values that some coordinates stand for."""
         chosen = np.isin(self.own, coordinates)
-        for parameter in self.parameters:
+        for parameter in self.parameters if (self.own < 0).any() else ():
             if (self.own[parameter.elements] < 0).any() and np.isin(parameter.coordinates, coordinates).any():
                 chosen[parameter.elements] |= self.own[parameter.elements] < 0
         return [label for label, is_chosen in zip(self.labels, chosen, strict=True) if is_chosen]

@@ -116,7 +116,7 @@ def single_threaded_blas() -> Iterator[None]:
         yield
 
 
-def _in_parallel(function: Callable[[int], Any], count: int) -> list[Any]:
+def in_parallel(function: Callable[[int], Any], count: int) -> list[Any]:
     def quietly(index: int) -> Any:
         with np.errstate(all="ignore"):
             return function(index)
@@ -130,7 +130,8 @@ class _Loop(P.Op):
 
     def __init__(self, rows: Pass, owner: HostProgram) -> None:
         self.rows, self.owner = rows, owner
-        self.step = min(rows.length, _MOST_CHUNK_ROWS, max(128, _CHUNK_ELEMENTS // rows.widest_row))
+        elements = _CHUNK_ELEMENTS // (4 if rows.is_elementwise else 1)  # many arrays have to stay in the cache
+        self.step = min(rows.length, _MOST_CHUNK_ROWS, max(128, elements // rows.widest_row))
         self.work = work_of(rows.body(self.step).outputs, 0) * rows.length / self.step
         self.spent = 0.0
         self._programs: dict[int, Interpreter] = {}
@@ -154,7 +155,7 @@ class _Loop(P.Op):
         if threads == 1:
             return np.sum([self._chunk(columns, shared, start, start + self.step) for start in starts], axis=0)
         with single_threaded_blas():
-            shares = _in_parallel(
+            shares = in_parallel(
                 lambda k: [self._chunk(columns, shared, s, s + self.step) for s in starts[k::threads]], threads
             )
         return np.sum([shares[index % threads][index // threads] for index in range(len(starts))], axis=0)
@@ -187,7 +188,7 @@ class _Loop(P.Op):
                     arrays[position] = self._on_device[position, index]
             return kernel(*arrays, *shared)
 
-        parts = _in_parallel(slab, slabs)
+        parts = in_parallel(slab, slabs)
         if slabs * size < self.rows.length:
             parts.append(self._chunk(columns, shared, slabs * size, self.rows.length))
         return np.sum(parts, axis=0)

@@ -111,21 +111,14 @@ def _operator(name: str, swap: bool = False) -> Callable[[Node, Operand], Node]:
 class Node:
     """One array-valued expression. `value` is its content if that is known, else None."""
 
-    __slots__ = ("__weakref__", "args", "extremes", "kind", "op", "serial", "shape", "value")
+    __slots__ = ("__weakref__", "args", "extremes", "kind", "ndim", "op", "serial", "shape", "size", "value")
     __array_ufunc__ = None  # NumPy operands defer to our reflected operators
 
     def __init__(self, op: Op, args: tuple[Node, ...], shape: Shape, kind: Kind, value: Any = None) -> None:
         self.op, self.args, self.shape, self.kind, self.value = op, args, shape, kind, value
         self.serial = next(_serials)  # rises from arguments to results, so it is a topological order
         self.extremes: tuple[float, float] | None = None
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape)
-
-    @property
-    def ndim(self) -> int:
-        return len(self.shape)
+        self.size, self.ndim = math.prod(shape), len(shape)
 
     def __repr__(self) -> str:
         name = getattr(self.op, "name", type(self.op).__name__)

@@ -6,7 +6,7 @@ import math
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -19,6 +19,7 @@ def cast(x: Operand, kind: Kind) -> Node:
     return x if x.kind == kind else constant(ELEMENTWISE[f"to_{kind.name.lower()}"](x))
 
 
+@lru_cache(maxsize=4096)
 def common_shape(*shapes: Shape) -> Shape:
     distinct = {shape for shape in shapes if shape}
     return np.broadcast_shapes(*distinct) if len(distinct) > 1 else next(iter(distinct), ())
