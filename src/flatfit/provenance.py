@@ -8,7 +8,8 @@ from __future__ import annotations
 
 import os
 import reprlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from functools import wraps
@@ -22,15 +23,17 @@ _short.maxdict = _short.maxlist = _short.maxtuple = 40
 
 @dataclass
 class Provenance:
-    #: As Python, such as "fit(model, start={'a': 1}).interval('a')".
+    #: The command line, or Python such as "fit(model, start={'a': 1}).interval('a')".
     call: str = ""
     seed: int | None = None
     #: With its data bound. A function has none.
     module: Any = None
     codings: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    #: By label, what gives the SHA-256 of any input besides the module. Only a report calls them.
+    checksums: Mapping[str, Callable[[], str]] = field(default_factory=dict)
 
 
-current: ContextVar[Provenance | None] = ContextVar("provenance", default=None)
+_current: ContextVar[Provenance | None] = ContextVar("provenance", default=None)
 
 
 def _shown(value: Any) -> str:
@@ -45,30 +48,45 @@ def _shown(value: Any) -> str:
     return _short.repr(value) if isinstance(value, str | int | float | None) else f"<{type(value).__name__}>"
 
 
+@contextmanager
+def recording(record: Provenance) -> Iterator[None]:
+    token = _current.set(record)
+    try:
+        yield
+    finally:
+        _current.reset(token)
+
+
+def current() -> Provenance | None:
+    return _current.get()
+
+
+def _begun(function: Callable[..., Any], args: tuple[Any, ...], keywords: dict[str, Any]) -> Provenance:
+    earlier = getattr(args[0], "_provenance", None) if args else None
+    given = [*map(_shown, args[bool(earlier) :]), *(f"{name}={_shown(value)}" for name, value in keywords.items())]
+    call = f"{function.__name__}({', '.join(given)})"
+    return replace(earlier, call=f"{earlier.call}.{call}") if earlier else Provenance(call)
+
+
 def recorded(function: Call) -> Call:
     """For a function that gives a result, or a method that gives one result from another."""
 
     @wraps(function)
     def call(*args: Any, **keywords: Any) -> Any:
-        if current.get() is not None:
+        record = current() or _begun(function, args, keywords)
+        if record.seed is None:
+            record.seed = keywords.get("seed", (function.__kwdefaults__ or {}).get("seed"))
+        with recording(record):
             return function(*args, **keywords)
-        earlier = getattr(args[0], "_provenance", None) if args else None
-        given = [
-            *map(_shown, args[bool(earlier) :]),
-            *(f"{k}={_shown(v)}" for k, v in keywords.items() if v is not None),
-        ]
-        record = replace(earlier or Provenance())
-        record.call += f"{'.' * bool(earlier)}{function.__name__}({', '.join(given)})"
-        record.seed = keywords.get("seed", (function.__kwdefaults__ or {}).get("seed", record.seed))
-        token = current.set(record)
-        try:
-            return function(*args, **keywords)
-        finally:
-            current.reset(token)
 
     return cast(Call, call)
 
 
+def note_checksum(label: str, checksum: Callable[[], str]) -> None:
+    if (record := current()) is not None:
+        record.checksums = {**record.checksums, label: checksum}
+
+
 def note_model(module: Any, codings: Mapping[str, tuple[str, ...]]) -> None:
-    if (record := current.get()) is not None and record.module is None:
+    if (record := current()) is not None and record.module is None:
         record.module, record.codings = module, codings

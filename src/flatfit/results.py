@@ -63,7 +63,7 @@ class Result:
     """Subclasses are frozen dataclasses. Their fields are the JSON, except those whose names start with `_`."""
 
     problems: tuple[Problem, ...] = ()
-    _provenance: Provenance | None = field(default_factory=current.get)
+    _provenance: Provenance | None = field(default_factory=current)
 
     def __post_init__(self) -> None:
         for item in dataclasses.fields(self):

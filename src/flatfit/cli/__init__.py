@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gc
 import os
+import shlex
 import signal
 import socket
 import sys
@@ -13,11 +14,13 @@ import warnings
 from collections.abc import Sequence
 
 from flatfit.problems import FitWarning, InputError
+from flatfit.provenance import Provenance, recording
 
 #: The exit status for bad input and for Ctrl-C. A result gives 0 if it is `ok`, and otherwise 1.
 BAD_INPUT, INTERRUPTED = 2, 130
 #: In seconds: how long Ctrl-C waits for the program to tidy up.
 _GRACE = 1.5
+_STOPPED = "flatfit: interrupted"
 
 
 def run(arguments: Sequence[str]) -> int:
@@ -25,12 +28,10 @@ def run(arguments: Sequence[str]) -> int:
     from flatfit.cli.commands import app
 
     try:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), recording(Provenance(shlex.join(["flatfit", *arguments]))):
             warnings.filterwarnings("ignore", category=FitWarning)  # problems are part of the output
             app(list(arguments), prog_name="flatfit")
     except SystemExit as end:
-        if end.code == INTERRUPTED:
-            print("flatfit: interrupted", file=sys.stderr)
         return int(end.code or 0)
     except Exception as error:
         if "--traceback" in arguments:
@@ -62,6 +63,7 @@ def _end_soon_after_ctrl_c() -> None:
         while heard.recv(1)[0] != signal.SIGINT:
             pass
         time.sleep(_GRACE)
+        print(_STOPPED, file=sys.stderr, flush=True)
         os._exit(INTERRUPTED)
 
     threading.Thread(target=watch, daemon=True).start()
@@ -77,5 +79,7 @@ def main() -> None:
         status = run(sys.argv[1:])
     except KeyboardInterrupt:
         status = INTERRUPTED
+    if status == INTERRUPTED:
+        print(_STOPPED, file=sys.stderr)
     gc.freeze()
     sys.exit(status)

@@ -12,7 +12,6 @@ from flatfit.data import bind
 from flatfit.data.sizes import behind
 from flatfit.objective.density import default_target, shown_names, targets
 from flatfit.problems import InputError, listed
-from flatfit.provenance import recorded
 from flatfit.results import Result, Table
 from flatppl import Module
 from flatppl.api.module import externals_of, graph_of, outdated_spellings
@@ -54,7 +53,6 @@ def _declared(module: Module, name: str) -> str:
     return " ".join(graph_of(module).bindings[name].args[0].span.text.split())
 
 
-@recorded
 def checked(
     model: Module, target: str | None, data: Any, strict: bool, explain: bool, search: Any, **rest: Any
 ) -> Check:

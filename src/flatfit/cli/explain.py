@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from flatfit.arguments import Setup
+from flatfit.objective.density import ModelDensity
 from flatfit.objective.staged import Programs, StagedObjective, total_of
 from flatfit.problems import listed
 from flatppl import program as P
@@ -65,11 +66,12 @@ def _staged(programs: Programs) -> dict[str, str]:
 
 
 def _latents(setup: Setup) -> str:
-    hidden = {latent.name: latent.variable.size for term in setup.density.terms for latent in term.latents}  # type: ignore[attr-defined]
+    assert isinstance(setup.density, ModelDensity)
+    hidden = {latent.name: latent.variable.size for term in setup.density.terms for latent in term.latents}
     if not hidden:
         return "none are left to integrate numerically."
     return (
-        f"{listed(list(hidden))}, {sum(hidden.values()):,} values in all, are integrated out ({setup.objective.method})."
+        f"{listed(list(hidden))}, {sum(hidden.values()):,} values, are integrated out ({setup.objective.method})."
         " The gradient of that integral is exact, and the curvature comes from its differences."
     )
 

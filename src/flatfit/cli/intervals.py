@@ -13,7 +13,6 @@ from flatfit.frequentist.fit import Fit
 from flatfit.objective.base import Array
 from flatfit.objective.density import settings, shown_names
 from flatfit.problems import InputError, listed
-from flatfit.provenance import recorded
 from flatfit.results import Result, Table
 
 _MOST_PANELS = 12
@@ -47,7 +46,6 @@ class Intervals(Result):
         return axes
 
 
-@recorded
 def profiled(fit: Fit, names: Sequence[str], level: float, points: int | None) -> Result:
     module = fit.provenance.module
     if not names and (poi := settings(module).poi):

@@ -206,7 +206,7 @@ class Binder:
             parts = parts_of(column, self._names) or [column]
             if len(parts) > 1:
                 own = find(name, parts, ())
-                parts = [own] if own else numbered(name, parts) or parts
+                parts = [own] if own else numbered(name, parts) or [part for part in parts if part.name] or parts
             # A column that is only named like a size, such as `n` for numbers of trials, is not that size.
             if name not in self._lengths or len(path) > 1 or np.size(parts[0].content) == 1:
                 yield path, _read_array(".".join(path), parts, like)

@@ -11,14 +11,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from flatfit.data.columns import Column
+from flatfit.data.columns import EMPTY, Column
 from flatppl.program import Kind
 
 _TRUTH = {"true": 1, "yes": 1, "y": 1, "t": 1, "false": 0, "no": 0, "n": 0, "f": 0}
 _NUMBER = re.compile(r"[-+\N{MINUS SIGN}]?[.,]?\d[\d.,\s']*([eE][-+]?\d+)?")
 #: A number with a unit, a currency or brackets.
 _DECORATED_NUMBER = re.compile(r"\W*\d")
-_NO_VALUE = re.compile(r"(?i)|[-?.]|na|n/a|nan|<na>|null|#n/a|#[a-z/0]+[!?]")
+_NO_VALUE = re.compile(r"(?i)[-?.]|na|n/a|nan|<na>|null|#n/a|#[a-z/0]+[!?]")
 _MISSING = "there is no value; fill it in or remove the row"
 
 
@@ -56,24 +56,22 @@ def _from_text(column: Column, cells: Any, kind: Kind, has_zero: bool) -> Any:
         seen: dict[str | None, int] = {}
         places = np.array([seen.setdefault(cell, len(seen)) for cell in cells])
         words = [_tidy(cell) for cell in seen]
+        if "" in words:
+            column.refuse(places == words.index(""), [""] * len(places), EMPTY)
         truth = np.array([_TRUTH.get(word.lower(), int(word) if word in ("0", "1") else -1) for word in words])
         # For an integer or a real, "F" and "N" are more likely labels.
         if kind == Kind.BOOL or (has_zero and (truth >= 0).all() and min(map(len, words)) > 1):
-            return _truth_values(column, cells, truth[places])
+            column.refuse(truth[places] < 0, cells, "{} is not true, false, yes, no, 1 or 0")
+            return truth[places]
         are_amounts = has_zero and all(map(_DECORATED_NUMBER.match, words))
         if kind == Kind.INT and not are_amounts and not any(map(_NUMBER.fullmatch, words)):
-            is_missing = np.array([bool(_NO_VALUE.fullmatch(word)) for word in words])
-            if is_missing.any():
-                column.refuse(is_missing[places], np.array(words)[places], "{} is a missing value, not a label")
+            if missing := next((word for word in words if _NO_VALUE.fullmatch(word)), None):
+                cells = np.array(words)[places]
+                column.refuse(cells == missing, cells, "{} marks a missing value, so it cannot be a label")
             return Labels(words, places)
     from flatfit.data.numbers import numbers_in
 
     return numbers_in(column, cells, whole=kind < Kind.REAL)
-
-
-def _truth_values(column: Column, cells: Any, truth: Any) -> Any:
-    column.refuse(truth < 0, [cell or "" for cell in cells], "{} is not true, false, yes, no, 1 or 0")
-    return truth
 
 
 def _as_array(column: Column) -> Any:

@@ -13,6 +13,7 @@ import numpy as np
 
 from flatfit.problems import InputError, listed
 
+EMPTY = "the cell is empty; fill it in or remove the row"
 _UNIT = re.compile(r"\s+(\(.*\)|\[.*\])$")
 
 

@@ -63,12 +63,13 @@ def _layout(lines: list[str], wanted: Collection[str]) -> _Layout | None:
                 best_score, best = score, _Layout(separator, at + (not is_data), [] if is_data else row, size)
             if is_data and named == 0 and fits and len(below) == _FOLLOWING and best_score[0]:
                 break
-    return best
+    # In one column, a comma is part of a number.
+    return best._replace(separator="\t") if best and best.width == 1 else best
 
 
 def _irregular_rows(body: str, layout: _Layout, source: str) -> pl.DataFrame:
     """Polars does not say where a row is too long, and takes a quote inside a cell to open a string."""
-    rows: list[list[str]] = []
+    rows: list[list[str | None]] = []
     try:
         for row in csv.reader(io.StringIO(body), delimiter=layout.separator, skipinitialspace=True, strict=True):
             if len(row) > layout.width and any(map(str.strip, row)):
@@ -76,7 +77,7 @@ def _irregular_rows(body: str, layout: _Layout, source: str) -> pl.DataFrame:
                     f"it has {len(row)} cells, but the table has {layout.width} columns; "
                     f"a cell that holds {layout.separator!r} needs quotes"
                 )
-            rows.append((row + [""] * layout.width)[: layout.width])
+            rows.append([*row, *[None] * layout.width][: layout.width])
     except csv.Error as error:
         cause = str(error) if "cells" in str(error) else f"a quote is out of place or never closed ({error})"
         raise InputError(f"{source}, row {layout.top + len(rows) + 1}: {cause}") from None
@@ -107,7 +108,7 @@ def _refuse_summary(frame: pl.DataFrame, row: int, source: str) -> None:
     for cells in frame.iter_columns():
         if _SUMMARY.fullmatch(word := (cells[-1] or "").strip()) and (cells == cells[-1]).sum() == 1:
             raise InputError(
-                f'{source}, row {row}: "{word}" marks a summary of the rows above, not data; remove the row'
+                f'{source}, row {row}: "{word}" marks a summary of the rows above, not data; remove the row, or change the word'
             )
 
 
@@ -124,13 +125,17 @@ def read_delimited(text: str, source: str, wanted: Collection[str]) -> list[Colu
         raise InputError(f"{source} is empty")
     frame = _rows(text[sum(map(len, lines[: layout.top])) + layout.top :], layout, source)
     is_filled = frame.select(pl.any_horizontal(pl.all().str.strip_chars().fill_null("") != "")).to_series()
+    if layout.width == 1:  # this is how a spreadsheet writes an empty cell there
+        is_filled |= (frame.to_series() == "").fill_null(False)
     rows = is_filled.arg_true().to_numpy().astype(int) + layout.top + 1
     if not rows.size:
         raise InputError(f"{source} has no rows of data under its header")
     frame = frame.filter(is_filled)
     _refuse_summary(frame, rows[-1], source)
-    skips = np.flatnonzero(np.diff(rows) > 1) if layout.width == 1 else ()
-    gap = int(rows[skips[0]]) + 1 if len(skips) else None
+    # With one column, an empty cell is written just as a blank row is.
+    skips = np.flatnonzero(np.diff(rows, prepend=layout.top) > 1) if len(list(filter(None, layout.names))) < 2 else ()
+    is_lone = sum(bool(cells.str.len_bytes().sum()) for cells in frame.iter_columns()) == 1 if len(skips) else False
+    gap = int([layout.top, *rows][skips[0]]) + 1 if is_lone else None
 
     @cache
     def decimal_mark(own: str) -> str | None:

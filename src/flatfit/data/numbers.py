@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from flatfit.data.columns import Column
+from flatfit.data.columns import EMPTY, Column
 
 _SPACES = r" '’\x{a0}\x{2009}\x{202f}"  # noqa: RUF001
 #: By decimal mark, what may stand between thousands.
@@ -52,7 +52,7 @@ def numbers_in(column: Column, cells: Any, whole: bool) -> Any:
     if (neither := no_point & no_comma).any():
         is_empty = (cells.str.strip_chars().fill_null("") == "").to_numpy()
         if is_empty[neither.argmax()]:
-            column.refuse(is_empty, cells, "the cell is empty; fill it in or remove the row")
+            column.refuse(is_empty, cells, EMPTY)
         column.refuse(neither, cells, "{} is not a number")
     if no_point.any() and no_comma.any():
         odd = min(no_point, no_comma, key=np.count_nonzero)

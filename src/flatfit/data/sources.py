@@ -67,6 +67,15 @@ def _npz(content: bytes) -> Any:
         return {member.filename.removesuffix(".npy"): _npy(archive.read(member)) for member in members}
 
 
+def _without_row_numbers(table: Any) -> Any:
+    """pandas writes each column as an object from row numbers to values."""
+    if not isinstance(table, dict) or not all(isinstance(column, dict) for column in table.values()):
+        return table
+    rows = {tuple(column) for column in table.values()}
+    is_numbered = len(rows) == 1 and all(map(str.isdigit, *rows))
+    return {name: list(column.values()) for name, column in table.items()} if is_numbered else table
+
+
 def _json(content: bytes) -> Any:
     def distinct(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         if len(fields := dict(pairs)) < len(pairs):
@@ -76,7 +85,7 @@ def _json(content: bytes) -> Any:
 
     text = decoded(content)
     try:
-        return json.loads(text, object_pairs_hook=distinct)
+        return _without_row_numbers(json.loads(text, object_pairs_hook=distinct))
     except json.JSONDecodeError as error:
         if error.msg != "Extra data":
             raise

@@ -65,13 +65,14 @@ def _facts(result: Result) -> dict[str, Any]:
     record = result.provenance
     facts: dict[str, Any] = {"Call": record.call or None, "Seed": record.seed}
     if record.module is not None:
-        data, checksum = list(_data(unit_of(record.module))), hashlib.sha256()
+        data, digest = list(_data(unit_of(record.module))), hashlib.sha256()
         for name, content in data:
-            checksum.update(name.encode(errors="replace") + hashlib.sha256(content).digest())
+            digest.update(name.encode(errors="replace") + hashlib.sha256(content).digest())
         facts["Model"] = record.module.source_name
         facts["Model SHA-256"] = hashlib.sha256(record.module.source.encode(errors="replace")).hexdigest()
         if data:
-            facts |= {"Data": ", ".join(name for name, _ in data), "Data SHA-256": checksum.hexdigest()}
+            facts |= {"Data": ", ".join(name for name, _ in data), "Data SHA-256": digest.hexdigest()}
+    facts |= {f"{label} SHA-256": checksum() for label, checksum in record.checksums.items()}
     packages = ["flatfit", "numpy", *(name for name in ("scipy", "jax", "blackjax", "polars") if name in sys.modules)]
     versions = [*(f"{name} {version(name)}" for name in packages), f"Python {platform.python_version()}"]
     facts["Versions"] = f"{', '.join(versions)} on {platform.system()} {platform.machine()}"
