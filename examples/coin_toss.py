@@ -22,7 +22,7 @@ model = Path(__file__).with_suffix(".flatppl")
 
 
 def save(plot, name):
-    plot(width=3.4, path=arguments.folder / f"{name}.{arguments.format}")
+    plot(width=4.0, path=arguments.folder / f"{name}.{arguments.format}")
 
 
 # One head and ten tails turn the flat prior into Beta(2, 11), and the evidence is 1/132.

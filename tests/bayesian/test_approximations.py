@@ -132,7 +132,7 @@ prior = logweighted(p -> -log(p.tau), lawof(record(tau = tau, u = u)))
 L = likelihoodof(kernelof(record(y = y), tau = tau, u = u), record(y = [0.5, -2.0, 3.0, 1.0]))
 posterior = bayesupdate(L, prior)
 """)
-    with pytest.raises(flatfit.FitError, match="improper.*`tau`"):
+    with pytest.raises(flatfit.FitError, match=r"improper.*`tau`"):
         flatfit.posterior(model)
 
 

@@ -17,6 +17,7 @@ _USUAL_CORNER, _MOST_CORNER, _MOST_PANELS = 5, 12, 24
 #: A curve with so few points shows them. So many observations are compared as a distribution, not one by one.
 _MOST_MARKED, _MOST_COMPARED = 60, 60
 _BINS, _LEVELS = 40, (0.95, 0.68)
+_SPAN = np.array([0.001, 0.02, 0.98, 0.999])
 
 
 class Curve(NamedTuple):
@@ -28,18 +29,18 @@ class Curve(NamedTuple):
     def span(self) -> Array:
         """Where nearly all of its area is."""
         areas = np.concatenate([[0], np.cumsum(np.diff(self.x) * (self.y[1:] + self.y[:-1]))])
-        return _trimmed(np.interp(np.array([0.001, 0.25, 0.75, 0.999]) * areas[-1], areas, self.x))
+        return _trimmed(np.interp(_SPAN * areas[-1], areas, self.x))
 
 
 def _trimmed(quantiles: Array) -> Array:
-    """The outer two of four quantiles, but not so far out that a heavy tail flattens all else."""
+    """The outer two of the quantiles of `_SPAN`, but not so far out that a heavy tail flattens all else."""
     first, lower, upper, last = quantiles
-    reach = 5 * (upper - lower) or last - first
+    reach = (upper - lower) / 2 or last - first
     return np.array([max(first, lower - reach), min(last, upper + reach)])
 
 
 def _edges(values: Array, bins: int = _BINS) -> Array:
-    low, high = _trimmed(np.quantile(values[np.isfinite(values)], [0.001, 0.25, 0.75, 0.999]))
+    low, high = _trimmed(np.quantile(values[np.isfinite(values)], _SPAN))
     return np.linspace(low, high, bins + 1) if high > low else np.linspace(low - 0.5, high + 0.5, bins + 1)
 
 
@@ -121,6 +122,7 @@ def corner(columns: Mapping[str, Array], are_chosen: bool, ax: Any, width: float
     if not 0 < (size := len(names)) <= _MOST_CORNER:
         raise InputError(f"a corner plot shows from 1 to {_MOST_CORNER} numbers, not {size}")
     edges = [_edges(columns[name]) for name in names]
+    limits = [edge[[0, -1]] + np.array([-1, 1]) * (edge[1] - edge[0]) for edge in edges]
     with drawing(ax, width=width, path=path, panels=(size, size), aspect=1.0 if size > 1 else 0.66) as axes:
         for (row, column), panel in np.ndenumerate(axes):
             x, y = columns[names[column]], columns[names[row]]
@@ -135,9 +137,9 @@ def corner(columns: Mapping[str, Array], are_chosen: bool, ax: Any, width: float
                 every = max(1, len(x) // 2000)
                 panel.plot(x[::every], y[::every], ".", color=GREY, markersize=1, alpha=0.3, zorder=0, rasterized=True)
                 _regions(panel, x, y, (edges[column], edges[row]))
-                panel.set(ylim=edges[row][[0, -1]], ylabel="" if column else names[row])
+                panel.set(ylim=limits[row], ylabel="" if column else names[row])
                 panel.yaxis.set_major_locator(MaxNLocator(3))
-            panel.set(xlim=edges[column][[0, -1]], xlabel=names[column] if row == size - 1 else "")
+            panel.set(xlim=limits[column], xlabel=names[column] if row == size - 1 else "")
             panel.xaxis.set_major_locator(MaxNLocator(3 if size > 1 else 6))
             panel.tick_params(labelbottom=row == size - 1, labelleft=not column)
     return axes if size > 1 else axes[0, 0]
@@ -164,10 +166,18 @@ def predictive_check(name: str, seen: Array, drawn: Any, ax: Any, width: float |
         thickness = 0.8 * (x[1] - x[0] if x.size > 1 else 1.0)
         for level, colour in ((0.9, SKY), (0.5, BLUE)):
             low, high = np.quantile(predicted, [0.5 - level / 2, 0.5 + level / 2], axis=0)
-            ax.bar(x, high - low, thickness, low, color=colour, alpha=0.6, label=f"{level:.0%} of predictions")
-        ax.plot(x, heights, "o", color=RED, markersize=3.5, label="observed")
+            ax.bar(x, high - low, thickness, low, color=colour, alpha=0.6, label=f"{level:.0%}")
+        ax.plot(x, heights, "o", color=RED, markersize=3.5, label="observed, among predicted:")
         ax.set(xlabel=labels[0], ylabel=labels[1])
         ax.use_sticky_edges = False
         ax.xaxis.set_major_locator(MaxNLocator(integer=is_whole or labels[0] == "element"))
-        ax.legend(loc="lower left", bbox_to_anchor=(0, 1), borderaxespad=0, ncols=3, columnspacing=1, handlelength=1)
+        ax.legend(
+            loc="lower left",
+            bbox_to_anchor=(0, 1),
+            borderaxespad=0,
+            ncols=3,
+            columnspacing=0.6,
+            handlelength=0.8,
+            handletextpad=0.3,
+        )
     return ax
