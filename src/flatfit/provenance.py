@@ -88,5 +88,6 @@ def note_checksum(label: str, checksum: Callable[[], str]) -> None:
 
 
 def note_model(module: Any, codings: Mapping[str, tuple[str, ...]]) -> None:
-    if (record := current()) is not None and record.module is None:
-        record.module, record.codings = module, codings
+    """The first model of a call is the user's own."""
+    if (record := current()) is not None:
+        record.module, record.codings = record.module or module, {**codings, **record.codings}

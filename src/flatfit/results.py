@@ -131,24 +131,28 @@ def _plain(value: Any) -> Any:
     if isinstance(value, np.ndarray | np.generic | complex):
         value = np.asarray(value)
         if value.dtype.kind == "c":
-            return {"re": _plain(value.real), "im": _plain(value.imag)}
+            return {"type": "complex", "re": _plain(value.real), "im": _plain(value.imag)}
         return value.tolist() if value.dtype.kind != "f" or np.isfinite(value).all() else _plain(value.tolist())
     if isinstance(value, tuple | list):
         return [_plain(item) for item in value]
     return str(value) if isinstance(value, float) and not np.isfinite(value) else value
 
 
-def _restored(value: Any, by_name: bool = False) -> Any:
-    """A dict that is a field is `by_name`, so that parameters called `re` and `im` are not one complex number."""
+def _is_complex(value: dict[str, Any]) -> bool:
+    """The mark tells it from two parameters that are called `re` and `im`."""
+    return list(value) == ["type", "re", "im"] and value["type"] == "complex"
+
+
+def _restored(value: Any) -> Any:
     if isinstance(value, dict):
         if isinstance(value.get("result"), str) and "problems" in value:
-            fields = {name: item if name in _TEXT_FIELDS else _restored(item, True) for name, item in value.items()}
+            fields = {name: item if name in _TEXT_FIELDS else _restored(item) for name, item in value.items()}
             fields["problems"] = tuple(
                 Problem(p["kind"], tuple(p["parameters"]), p["message"]) for p in value["problems"]
             )
             return SimpleNamespace(**fields)
         items = {name: _restored(item) for name, item in value.items()}
-        return items["re"] + 1j * items["im"] if list(items) == ["re", "im"] and not by_name else items
+        return items["re"] + 1j * items["im"] if _is_complex(value) else items
     if isinstance(value, list):
         items_ = [_restored(item) for item in value]
         is_array = (

@@ -117,7 +117,8 @@ def test_every_result_writes_a_report_that_says_how_to_repeat_it(kind, tmp_path)
     made(kind).report(tmp_path / "r.html")
     page = Page((tmp_path / "r.html").read_text())
     assert page.is_inert()
-    assert all(part in page.text for part in (SOURCE, kind, "Data SHA-256", f"numpy {np.__version__}"))
+    assert all(part in page.text for part in (SOURCE, kind, "1 = <img", f"numpy {np.__version__}"))
+    assert re.search(r"Data( sets)? SHA-256\w{64}", page.text)
     assert "is not drawn" not in page.text
     assert sum(tag == "img" for tag, _ in page.elements) == len(made(kind).plots())
     assert (kind == "toys") == ("Seed5" in page.text)
@@ -138,7 +139,8 @@ def test_the_data_checksum_follows_the_numbers_and_not_their_container(tmp_path,
 def test_a_browser_shows_the_problems_first_and_runs_nothing(tmp_path):
     with pytest.warns(flatfit.FitWarning):
         flatfit.fit(MODEL, data={**DATA, "kind": [HOSTILE] * 4}).report(tmp_path / "r.html")
-    flags = "headless disable-gpu disable-quic no-first-run disable-background-networking disable-component-update disable-sync"
+    flags = "headless disable-gpu disable-quic no-first-run disable-background-networking"
+    flags += " disable-component-update disable-sync"
     flags += " no-sandbox" * (hasattr(os, "geteuid") and os.geteuid() == 0)
     command = ["chromium", *(f"--{flag}" for flag in flags.split()), f"--user-data-dir={tmp_path / 'browser'}"]
     shown = subprocess.run([*command, "--dump-dom", (tmp_path / "r.html").as_uri()], capture_output=True, timeout=120)

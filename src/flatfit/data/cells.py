@@ -50,12 +50,21 @@ def _tidy(cell: str | None) -> str:
     return unicodedata.normalize("NFC", (cell or "").strip().strip('"'))
 
 
+def _distinct(cells: Any) -> tuple[list[str], Any]:
+    """The different cells, tidied, and the place of each cell among them."""
+    if isinstance(cells, list):
+        seen: Any = {}
+        places = np.array([seen.setdefault(cell, len(seen)) for cell in cells])
+    else:
+        seen = cells.fill_null("").unique(maintain_order=True)
+        places = cells.fill_null("").replace_strict(seen, np.arange(len(seen))).to_numpy()
+    return [_tidy(cell) for cell in seen], places
+
+
 def _from_text(column: Column, cells: Any, kind: Kind, has_zero: bool) -> Any:
     """`cells` are a list or a Polars series of strings. One cell that is a number makes it a column of numbers."""
     if not _NUMBER.fullmatch(_tidy(cells[0])):
-        seen: dict[str | None, int] = {}
-        places = np.array([seen.setdefault(cell, len(seen)) for cell in cells])
-        words = [_tidy(cell) for cell in seen]
+        words, places = _distinct(cells)
         if "" in words:
             column.refuse(places == words.index(""), [""] * len(places), EMPTY)
         truth = np.array([_TRUTH.get(word.lower(), int(word) if word in ("0", "1") else -1) for word in words])

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import csv
 import io
+import operator
 import re
 from collections import Counter
 from collections.abc import Collection
-from functools import cache
+from functools import cache, reduce
 from itertools import chain
 from typing import NamedTuple
 
@@ -103,13 +104,16 @@ def _rows(body: str, layout: _Layout, source: str) -> pl.DataFrame:
     return _irregular_rows(body, layout, source)
 
 
+def _is_filled(cells: pl.Series) -> pl.Series:
+    return (cells.str.strip_chars() != "").fill_null(False)
+
+
 def _refuse_summary(frame: pl.DataFrame, row: int, source: str) -> None:
     """A last row of totals would be fitted as one more observation."""
     for cells in frame.iter_columns():
         if _SUMMARY.fullmatch(word := (cells[-1] or "").strip()) and (cells == cells[-1]).sum() == 1:
-            raise InputError(
-                f'{source}, row {row}: "{word}" marks a summary of the rows above, not data; remove the row, or change the word'
-            )
+            fault = f'"{word}" marks a summary of the rows above, not data; remove the row, or change the word'
+            raise InputError(f"{source}, row {row}: {fault}")
 
 
 def read_delimited(text: str, source: str, wanted: Collection[str]) -> list[Column]:
@@ -124,7 +128,9 @@ def read_delimited(text: str, source: str, wanted: Collection[str]) -> list[Colu
     if layout is None:
         raise InputError(f"{source} is empty")
     frame = _rows(text[sum(map(len, lines[: layout.top])) + layout.top :], layout, source)
-    is_filled = frame.select(pl.any_horizontal(pl.all().str.strip_chars().fill_null("") != "")).to_series()
+    is_filled = _is_filled(frame.to_series())
+    if not is_filled.all():
+        is_filled = reduce(operator.or_, map(_is_filled, frame))
     if layout.width == 1:  # this is how a spreadsheet writes an empty cell there
         is_filled |= (frame.to_series() == "").fill_null(False)
     rows = is_filled.arg_true().to_numpy().astype(int) + layout.top + 1
@@ -132,10 +138,6 @@ def read_delimited(text: str, source: str, wanted: Collection[str]) -> list[Colu
         raise InputError(f"{source} has no rows of data under its header")
     frame = frame.filter(is_filled)
     _refuse_summary(frame, rows[-1], source)
-    # With one column, an empty cell is written just as a blank row is.
-    skips = np.flatnonzero(np.diff(rows, prepend=layout.top) > 1) if len(list(filter(None, layout.names))) < 2 else ()
-    is_lone = sum(bool(cells.str.len_bytes().sum()) for cells in frame.iter_columns()) == 1 if len(skips) else False
-    gap = int([layout.top, *rows][skips[0]]) + 1 if is_lone else None
 
     @cache
     def decimal_mark(own: str) -> str | None:
@@ -145,8 +147,8 @@ def read_delimited(text: str, source: str, wanted: Collection[str]) -> list[Colu
         return "." if own == "." and (layout.separator == "," or (layout.separator != ";" and not shown)) else None
 
     names = layout.names + [""] * (layout.width - len(layout.names))
-    return [
-        Column(name, source, cells, rows, decimal_mark, gap)
-        for name, cells in zip(names, frame.iter_columns(), strict=True)
-        if name or cells.str.strip_chars().str.len_bytes().sum()
-    ]
+    kept = [(name, cells) for name, cells in zip(names, frame, strict=True) if name or _is_filled(cells).any()]
+    # With one column, an empty cell is written just as a blank row is.
+    skips = np.flatnonzero(np.diff(rows, prepend=layout.top) > 1) if len(kept) == 1 else ()
+    gap = layout.top + int(skips[0]) + 1 if len(skips) else None
+    return [Column(name, source, cells, rows, decimal_mark, gap) for name, cells in kept]

@@ -35,18 +35,28 @@ def marks_shown(cells: pl.Series) -> set[str]:
     return set() if (point & comma).any() else {mark for mark, only in ((".", comma), (",", point)) if only.any()}
 
 
+def _plain(cells: pl.Series) -> Any:
+    """The numbers of a column that has one mark, which is plainly a decimal mark, or none. Otherwise None."""
+    start = cells.head(_SAMPLE)
+    if start.str.contains(",", literal=True).any():
+        if cells.str.contains(".", literal=True).any():
+            return None
+        cells = cells.str.replace(",", ".", literal=True)
+    numbers = cells.cast(pl.Float64, strict=False)
+    if numbers.null_count():
+        return None
+    is_decimal = start.str.contains(r"[.,](\d{0,2}|\d{4,})$|^[-+]?0?[.,]|[.,]\d*[eE]").any()
+    return numbers.to_numpy() if is_decimal or not cells.str.contains(".", literal=True).any() else None
+
+
 def numbers_in(column: Column, cells: Any, whole: bool) -> Any:
     """The numbers in a series or a list of strings. With `whole`, integers keep all their digits."""
     cells = pl.Series(cells, dtype=pl.String)
     if whole and not (integers := cells.cast(pl.Int64, strict=False)).null_count():
         return integers.to_numpy()
     file_mark = column.decimal_mark or (lambda own: own if own == "." else None)
-    plain = cells.cast(pl.Float64, strict=False)
-    if not plain.null_count():
-        # Only a column in which every point could separate thousands needs a second look.
-        is_decimal = cells.head(_SAMPLE).str.contains(r"\.(\d{0,2}|\d{4,})$|^[-+]?0?\.|\.\d*[eE]").any()
-        if is_decimal or not cells.str.contains(".", literal=True).any():
-            return plain.to_numpy()
+    if (plain := _plain(cells)) is not None:
+        return plain
     point, comma = _readings(cells)
     no_point, no_comma = np.isnan(point), np.isnan(comma)
     if (neither := no_point & no_comma).any():
