@@ -3,6 +3,7 @@
 import subprocess
 import sys
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ from scipy import optimize, stats
 
 import flatfit
 import flatppl
+from flatfit.objective import traced
 
 Y = np.array([2.3, 0.7, 1.9, 3.4, 1.1, 2.8])
 NORMAL = """
@@ -145,6 +147,19 @@ def test_a_kink_and_a_wall_of_a_jax_function():
         fit = flatfit.fit(logdensity, start={"m": 0.0, "top": 9.0})
     assert fit.problems[0].parameters == ("m", "top")
     np.testing.assert_allclose([fit.values["m"], fit.values["top"]], [1.9, 3.4], rtol=1e-6)
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit])
+def test_a_function_is_compiled_once_but_sees_its_data_change(wrap):
+    def fitted(data, shift):
+        logdensity = wrap(lambda p: -jnp.sum((data + shift - p["m"]) ** 2))
+        return flatfit.fit(logdensity, start={"m": 0.0}).values["m"]
+
+    for data, shift in [(Y, 0.1), (2 * Y, 0.1), (Y, 0.1 + 1e-9)]:
+        assert fitted(data, shift) == pytest.approx(data.mean() + shift, rel=1e-12)
+    misses = traced._compiled.cache_info().misses
+    fitted(Y, 0.1)
+    assert traced._compiled.cache_info().misses == misses
 
 
 def test_a_function_in_float32_is_refused():

@@ -15,6 +15,7 @@ from flatppl import program as P
 from flatppl.executors.numpy_executor import Backend
 from flatppl.measures.base import Term, map_terms
 from flatppl.program import Kind, Node
+from flatppl.program.expansions import as_stages, gaussian_change
 from flatppl.program.gradient import Adjoints
 from flatppl.program.hessian import Curvature, derivatives, with_elementwise_products
 from flatppl.program.optimize import optimize
@@ -24,6 +25,17 @@ Run = Callable[..., list[Array]]
 
 def total_of(terms: Sequence[Term]) -> Node:
     return reduce(P.add, [P.cast(P.total(term.log_density), Kind.REAL) for term in terms], P.constant(0.0))
+
+
+def _with_gaussian_series(term: Term, theta: Node) -> Term:
+    """A multivariate Gaussian whose cells share one covariance, in the form that is cheapest to differentiate twice."""
+    if term.family is None or term.family.__name__ != "MvNormal" or term.point is None:
+        return term
+    mean, covariance = term.parameters[0], P.compact(term.parameters[1])
+    if covariance.size != mean.shape[-1] ** 2 or not P.depends(covariance, [theta]):
+        return term
+    change = gaussian_change(term.point - mean, P.reshape(covariance, covariance.shape[-2:]))
+    return Term(P.frozen(P.total(term.log_density)) + change)
 
 
 class Programs:
@@ -43,10 +55,16 @@ class Programs:
     @cached_property
     def derivatives(self) -> Hoisted:
         try:
-            gradient, hessian = derivatives(self.total, self.theta)
-            return Hoisted(self, [self.total, gradient, -hessian.dense()])
+            gradient, hessian = derivatives(self.staged_total, self.theta)
+            return Hoisted(self, [self.staged_total, gradient, -hessian.dense()])
         except P.NotStaged as reason:
             return Hoisted(self, [self.total], str(reason))
+
+    @cached_property
+    def staged_total(self) -> Node:
+        terms = [_with_gaussian_series(term, self.theta) for term in self.terms]
+        total = self.total if terms == self.terms else optimize([total_of(terms)], [self.theta])[0]
+        return as_stages(total, self.theta)
 
     @cached_property
     def slopes(self) -> Hoisted:
@@ -61,7 +79,8 @@ class Programs:
         if not known or self.derivatives.left_to_jax:
             return None
         rest = optimize([total_of([term for term in self.terms if term not in known])], [self.theta])
-        nodes = with_elementwise_products([*rest, *(node for term in known for node in term.parameters)], self.theta)
+        nodes = [as_stages(node, self.theta) for node in (*rest, *(node for term in known for node in term.parameters))]
+        nodes = with_elementwise_products(nodes, self.theta)
         curvature, supply = Curvature(nodes, self.theta), iter(nodes[1:])
         curvature.add_hessian(Adjoints(nodes[0], [self.theta]), -1.0)
         for term in known:

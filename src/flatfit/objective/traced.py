@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend import core
 
 from flatfit.objective.base import Array, Derivatives, Objective
 from flatfit.objective.batched import in_padded_batches
@@ -21,9 +24,9 @@ _LANES = 64
 _COLUMNS_AT_ONCE = 32
 
 
-def _second_order(function: Callable[..., Any]) -> Callable[..., Any]:
+def _second_order(slopes: Callable[..., Any]) -> Callable[..., Any]:
     def derivatives(x: Any, *data: Any) -> tuple[Any, Any, Any]:
-        (value, gradient), along = jax.linearize(lambda x: jax.value_and_grad(function)(x, *data), x)
+        (value, gradient), along = jax.linearize(lambda x: slopes(x, *data), x)
         columns = jax.lax.map(
             lambda direction: along(direction)[1], jnp.eye(x.size), batch_size=min(x.size, _COLUMNS_AT_ONCE)
         )
@@ -33,7 +36,7 @@ def _second_order(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _of_program(function: Callable[..., list[Any]]) -> Callable[..., Any]:
-    return jax.jit(_second_order(lambda *args: function(*args)[0]))
+    return jax.jit(_second_order(jax.value_and_grad(lambda *args: function(*args)[0])))
 
 
 class ProgramDerivatives:
@@ -53,16 +56,54 @@ def one_by_one(function: Callable[..., Sequence[Any]], arrays: Sequence[Array]) 
 
 
 class _Compiled:
+    """A function of a point and of constants, compiled for one point and, once there have been many, for a batch."""
+
     def __init__(self, function: Callable[..., Sequence[Any]], may_batch: bool) -> None:
-        self._single, self._batch = jax.jit(function), jax.jit(jax.vmap(function))
+        self._single = jax.jit(function)
+        self._batch = jax.jit(lambda x, constants: jax.vmap(function, (0, None))(x, constants))
         self._points, self._may_batch = 0, may_batch
 
-    def __call__(self, x: Array) -> list[Array]:
+    def __call__(self, x: Array, constants: Any) -> list[Array]:
         self._points += len(x)
         with jax.enable_x64(True):
             if self._may_batch and len(x) > _LANES // 4 and self._points > _POINTS_BEFORE_BATCHING:
-                return in_padded_batches(self._batch, _LANES, [x])
-            return one_by_one(self._single, [x])
+                return in_padded_batches(lambda points: self._batch(points, constants), _LANES, [x])
+            return one_by_one(lambda point: self._single(point, constants), [x])
+
+
+def _embedded(jaxpr: Any) -> Iterator[bytes]:
+    """The numbers inside a traced function, which its text does not show in full."""
+    for equation in jaxpr.eqns:
+        yield from (np.asarray(x.val).tobytes() for x in equation.invars if isinstance(x, core.Literal))
+        for inner in jax.tree.leaves(list(equation.params.values())):
+            yield from (np.asarray(constant).tobytes() for constant in getattr(inner, "consts", ()))
+            yield from _embedded(inner) if hasattr(inner, "eqns") else ()
+    yield from (np.asarray(x.val).tobytes() for x in jaxpr.outvars if isinstance(x, core.Literal))
+
+
+@dataclass(frozen=True)
+class _Trace:
+    """The operations of a value and its gradient, apart from the arrays that the function closes over."""
+
+    text: str
+    numbers: tuple[bytes, ...]
+    jaxpr: Any = field(compare=False)
+
+    @property
+    def elements(self) -> int:
+        return sum(getattr(x.aval, "size", 1) for equation in self.jaxpr.eqns for x in equation.outvars) // 3
+
+
+@lru_cache(maxsize=16)
+def _compiled(trace: _Trace, size: int) -> tuple[_Compiled, _Compiled]:
+    """A function is traced anew for each fit, since its data may have changed, but compiled only once."""
+
+    def slopes(x: Any, constants: Any) -> tuple[Any, Any]:
+        value, gradient = core.jaxpr_as_fun(core.ClosedJaxpr(trace.jaxpr, constants))(x)
+        return value, gradient
+
+    values = _Compiled(lambda x, constants: slopes(x, constants)[:1], trace.elements < 2**17)
+    return values, _Compiled(_second_order(slopes), trace.elements * size < 2**17)
 
 
 class FunctionObjective(Objective):
@@ -71,17 +112,17 @@ class FunctionObjective(Objective):
     def __init__(self, function: Callable[[Any], Any], size: int) -> None:
         self.function, self.size = function, size
         with jax.enable_x64(True):
-            equations = jax.make_jaxpr(function)(np.zeros(size)).eqns
-        elements = sum(getattr(result.aval, "size", 1) for equation in equations for result in equation.outvars)
-        self.work = 1e5 + 4.0 * size * elements
-        self._values = _Compiled(lambda x: [function(x)], elements < 2**17)
-        self._derivatives = _Compiled(_second_order(function), elements * size < 2**17)
+            closed = jax.make_jaxpr(jax.value_and_grad(function))(np.zeros(size))
+            self._constants = jax.device_put(list(closed.consts))
+        trace = _Trace(str(closed.jaxpr), tuple(_embedded(closed.jaxpr)), closed.jaxpr)
+        self.work = 1e5 + 4.0 * size * trace.elements
+        self._values, self._derivatives = _compiled(trace, size)
 
     def values(self, x: Array, lanes: Array | None = None) -> Array:
-        return self._values(x)[0] if len(x) else np.empty(0)
+        return self._values(x, self._constants)[0] if len(x) else np.empty(0)
 
     def derivatives(self, x: Array, lanes: Array | None = None) -> Derivatives:
-        return Derivatives(*self._derivatives(x))
+        return Derivatives(*self._derivatives(x, self._constants))
 
     def in_basis(self, origin: Array, basis: Array) -> Objective:
         return FunctionObjective(lambda u: self.function(origin + basis @ u), basis.shape[1])

@@ -29,21 +29,21 @@ def diagonal(x: Node, offset: int = 0) -> Node:
     return take(flatten(x), np.diagonal(np.arange(x.size).reshape(x.shape), offset))
 
 
-def _cholesky(xp: Any, a: Any) -> Any:
+def factor_with(xp: Any, a: Any) -> Any:
     return xp.linalg.cholesky(a)
 
 
 def cholesky(a: Node) -> Node:
     """The lower factor of the Hermitian part of `a`."""
-    return routine(_cholesky, [0.5 * (a + adjoint(a))], a.shape, inexact(a).kind, stacks=True)
+    return routine(factor_with, [0.5 * (a + adjoint(a))], a.shape, inexact(a).kind, stacks=True)
 
 
-def _solve(xp: Any, a: Any, b: Any) -> Any:
+def solve_with(xp: Any, a: Any, b: Any) -> Any:
     x = xp.linalg.solve(a, b)
     return xp.where(xp.isfinite(x), x, np.nan)
 
 
-def _solve_lower(xp: Any, a: Any, b: Any) -> Any:
+def solve_lower_with(xp: Any, a: Any, b: Any) -> Any:
     if xp is np and a.ndim > 2:
         return np.linalg.solve(np.tril(a), b)
     return scipy_linalg(xp).solve_triangular(a, b, lower=True, check_finite=False)
@@ -54,14 +54,14 @@ def solve(a: Node, b: Node, lower: bool = False) -> Node:
     kind = max(a.kind, b.kind, Kind.REAL)
     columns = reshape(b, (b.shape[0], 1)) if b.ndim == 1 else b
     args = [cast(a, kind), cast(columns, kind)]
-    return reshape(routine(_solve_lower if lower else _solve, args, columns.shape, kind, stacks=True), b.shape)
+    return reshape(routine(solve_lower_with if lower else solve_with, args, columns.shape, kind, stacks=True), b.shape)
 
 
 def _det(xp: Any, a: Any) -> Any:
     return xp.linalg.det(a)
 
 
-def _log_abs_det(xp: Any, a: Any) -> Any:
+def log_abs_det_with(xp: Any, a: Any) -> Any:
     return xp.linalg.slogdet(a)[1]
 
 
@@ -70,4 +70,4 @@ def det(a: Node) -> Node:
 
 
 def log_abs_det(a: Node) -> Node:
-    return routine(_log_abs_det, [inexact(a)], (), stacks=True)
+    return routine(log_abs_det_with, [inexact(a)], (), stacks=True)

@@ -59,6 +59,9 @@ def _polygamma(xp: Any, order: Any, x: Any) -> Any:
     return import_module("jax.lax").cond((x < 0).any(), reflected, plain, x)
 
 
+_small_lgamma = np.vectorize(lambda x: INF if x <= 0 and x % 1 == 0 else math.lgamma(x), otypes=[float])
+
+
 class _LogGamma(Elementwise):
     """Nearly every density has one in its constant. For modest data, computing it here beats loading SciPy."""
 
@@ -66,7 +69,7 @@ class _LogGamma(Elementwise):
         x = node.args[0].value
         if x is None or x.size > _MOST_WITHOUT_SCIPY or not (x < 1e300).all():
             return super().numpy(node)
-        return np.vectorize(lambda x: INF if x <= 0 and x % 1 == 0 else math.lgamma(x), otypes=[float])
+        return _small_lgamma
 
 
 lgamma = _LogGamma("lgamma", "special.gammaln", lambda x, y: [digamma(x)], derivative="ours")
@@ -94,16 +97,25 @@ def log_one_minus_exp(x: Node) -> Node:
     return where(x > -math.log(2), log(-expm1(x)), log1p(-exp(x)))
 
 
-def stirling_remainder(x: Node) -> Node:
+def stirling_remainder(x: Any) -> Any:
     """`lgamma(x + 1) - (x + 1/2) log(x) + x - log(2 pi) / 2`, by its series: exact to rounding from 30 up."""
-    t = 1 / square(x)
+    t = 1 / (x * x)
     return (1 / 12 - t * (1 / 360 - t * (1 / 1260 - t / 1680))) / x
 
 
-def saturated_poisson(count: Node) -> Node:
-    """The Poisson log mass of `count` at the rate `count`."""
-    large = -0.5 * log(count) - LOG_ROOT_2PI - stirling_remainder(count)
-    return where(count < 30, xlogy(count, count) - count - lgamma(count + 1), large)
+def _saturated_poisson(xp: Any, k: Any) -> Any:
+    if xp is np and k.size > 256 and 0 <= k.min() <= k.max() < k.size / 4 and ((whole := k.astype(int)) == k).all():
+        return _saturated_poisson(xp, np.arange(whole.max() + 1.0))[whole]  # counts repeat
+    small = xp.minimum(k, 30)
+    log_factorial = _small_lgamma(small + 1) if xp is np and k.size <= 4096 else special(xp).gammaln(small + 1)
+    large = -0.5 * xp.log(k) - LOG_ROOT_2PI - stirling_remainder(k)
+    return xp.where(k < 30, small * xp.log(small + (k == 0)) - small - log_factorial, large)[()]
+
+
+#: The Poisson log mass of a count at the rate that equals it.
+saturated_poisson = Elementwise(
+    "saturated_poisson", _saturated_poisson, lambda k, y: [log(k) - digamma(k + 1)], derivative="ours"
+)
 
 
 def log_rising(x: Node, count: Node) -> Node:
