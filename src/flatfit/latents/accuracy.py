@@ -15,14 +15,12 @@ from flatfit.objective.base import Array, Box
 from flatfit.problems import InputError, Problem, listed
 from flatfit.solver.diagnosis import MOST_STEPS, Maximum, diagnose
 from flatfit.solver.newton import Status, climb
-from flatppl import program as P
 
 Labels = Callable[[Array], Sequence[str]]
 #: Shifts in standard errors: one that matters, and one below which a rule has converged.
 _LARGE, _SETTLED = 0.5, 3e-3
 #: The step of the differences of the next term of the series, in conditional standard errors.
 _STEP = 0.03
-_KINKS = (P.absolute, P.maximum, P.minimum)
 
 
 def _shifts(maximum: Maximum, gradient: Array) -> Array:
@@ -136,7 +134,7 @@ def checked(
     programs = marginal.programs
     if programs.is_gaussian or maximum.value == np.inf:
         return marginal, maximum
-    blocks, has_kinks = blocks_of(programs), any(x.op in _KINKS for x in P.dependents([programs.total], [programs.u]))
+    blocks, has_kinks = blocks_of(programs), programs.has_kinks
     if "unfinished" in maximum.causes:  # a marginal that is too rough to climb may be Laplace's doing
         return refined(marginal, box, maximum, labels) if blocks is not None and may_refine else (marginal, maximum)
     with np.errstate(all="ignore"):

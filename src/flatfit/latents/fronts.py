@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 from functools import cached_property
+from importlib import import_module
 
 import numpy as np
 
@@ -119,6 +120,8 @@ class Fronts:
         self.pattern, self.fronts = pattern, list[_Front]()
         if not pattern.size:
             return
+        if pattern.size > _SMALL:
+            import_module("scipy.linalg")  # now, so that its BLAS is known to whoever limits threads
         blocks, diagonal = _blocks_of(pattern), np.arange(pattern.size)
         order = np.argsort(blocks, kind="stable")
         turn, block_at = np.argsort(order), blocks[order]
@@ -137,6 +140,10 @@ class Fronts:
             self.fronts.append(_Front(order[start:stop], order[border], slots, cells, children))
             if border.size:
                 handed[block_at[border[0]]].append((index, border))
+
+    @cached_property
+    def largest(self) -> int:
+        return max((front.size for front in self.fronts), default=0)
 
     @property
     def entries(self) -> int:
@@ -159,11 +166,13 @@ class FactoredFronts:
             dense, own = np.zeros((count, front.size, front.size)), front.own.size
             dense.reshape(count, -1)[:, front.cells] = picked(matrices, front.slots)
             for child, places in front.children:
-                dense[:, places[:, None], places] += updates.pop(child)
+                cells = (np.arange(count)[:, None] * front.size + places)[..., None] * front.size + places
+                np.add.at(dense.reshape(-1), cells.ravel(), updates.pop(child).ravel())  # fastest on flat arrays
             arms = dense[:, own:, :own]
             block = (_SmallBlock if own <= _SMALL else _LargeBlock)(dense[:, :own, :own])
             ratios = block.solve(arms.mT) if front.border.size else arms.mT
-            updates[index] = dense[:, own:, own:] - arms @ ratios
+            updates[index] = update = arms @ ratios
+            np.subtract(dense[:, own:, own:], update, out=update)
             self.pivots[:, front.own] = np.square(block.lower.diagonal(0, 1, 2))
             self.parts.append((front, block, ratios))
 
@@ -194,10 +203,13 @@ class FactoredFronts:
         result, borders = np.empty((count, self.symbolic.pattern.slots)), dict[int, Array]()
         for index, (front, block, ratios) in reversed(list(enumerate(self.parts))):
             dense = block.inverse
+            if front.children and isinstance(block, _LargeBlock):
+                dense = np.tril(dense) + np.tril(dense, -1).mT
             if front.border.size:
                 across = -borders[index] @ ratios.mT
-                dense = np.block([[dense - ratios @ across, across.mT], [across, borders.pop(index)]])
+                top = np.concatenate([dense - ratios @ across, across.mT], 2)
+                dense = np.concatenate([top, np.concatenate([across, borders.pop(index)], 2)], 1)
             result[:, front.slots] = picked(dense.reshape(count, -1), front.cells)
             for child, places in front.children:
-                borders[child] = dense[:, np.maximum.outer(places, places), np.minimum.outer(places, places)]
+                borders[child] = picked(dense[:, places], places)
         return result

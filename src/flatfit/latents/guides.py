@@ -50,7 +50,10 @@ class Secant(Steadied):
     """
 
     def derivatives(self, x: Array, lanes: Array | None = None) -> Derivatives:
-        pairs = zip(self.marginal.inside(x), self.marginal.data_sets(len(x), lanes).tolist(), strict=True)
+        return self.marginal.extended(self._evaluated, x, lanes)
+
+    def _evaluated(self, x: Array, data_sets: Array) -> Derivatives:
+        pairs = zip(x.copy(), data_sets.tolist(), strict=True)
         return Derivatives(*map(np.array, zip(*(self._at(*pair) for pair in pairs), strict=True)))
 
     def _at(self, x: Array, data_set: int) -> tuple[float, Array, Array]:

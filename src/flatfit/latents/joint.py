@@ -9,10 +9,11 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import reduce
+from functools import cached_property
 
 import numpy as np
 
+from flatfit.latents import multinormal
 from flatfit.objective.base import Array
 from flatfit.problems import InputError
 from flatppl import program as P
@@ -23,8 +24,6 @@ from flatppl.measures.conjugates import family_name
 from flatppl.program import Node
 from flatppl.values.sets import ArraySet
 
-#: A larger covariance matrix is factored by a routine, which only JAX differentiates.
-_LARGEST_WRITTEN_FACTOR = 6
 _SPARSE_SHARE = 0.1
 
 
@@ -39,26 +38,6 @@ def _chart(latent: Latent) -> Chart:
 
 def _is_whole_space(chart: Chart) -> bool:
     return chart.is_identity and bool(np.isinf(chart.low).all() and np.isinf(chart.high).all())
-
-
-def _correlated(covariance: Node, z: Node) -> Node:
-    """The Cholesky factor of each covariance matrix times its vector of `z`."""
-    size, covariance = z.shape[-1], P.compact(covariance)
-    covariance = P.broadcast(covariance, (*covariance.shape[:-2], size, size))
-    if covariance.size == size**2:
-        covariance = P.reshape(covariance, (size, size))
-    if size > _LARGEST_WRITTEN_FACTOR or covariance.value is not None:
-        one, stack = P.variable("matrix", (size, size)), P.reshape(covariance, (covariance.size // size**2, size, size))
-        lower = P.reshape(P.vectorize([P.cholesky(one)], {one: stack}, stack.shape[0])[0], covariance.shape)
-        return P.matmul(lower, z) if z.ndim == 1 else P.total(lower * P.expand(z, -2), -1)
-    factor: dict[tuple[int, int], Node] = {}
-    for i in range(size):
-        for j in range(i + 1):
-            rest = P.take(P.take(covariance, j, -1), i, -1)
-            rest = reduce(P.sub, [factor[i, k] * factor[j, k] for k in range(j)], rest)
-            factor[i, j] = P.sqrt(rest) if i == j else rest / factor[j, j]
-    rows = [reduce(P.add, [factor[i, k] * P.take(z, k, -1) for k in range(i + 1)]) for i in range(size)]
-    return P.stack(rows, -1)
 
 
 def _with_sparse_products(node: Node) -> Node:
@@ -108,13 +87,15 @@ class Joint:
         priors, others, scales = [], [], []
         for term in terms:
             own = replace(term, latents=())
+            if family_name(term) == "MvNormal" and term.point is not None:
+                own = replace(own, log_density=multinormal.log_density(term.point, *term.parameters))
             for latent in term.latents:
                 z, chart = free[latent], charts[latent]
                 law = family_name(term) if term.point is latent.variable and _is_whole_space(chart) else None
                 pending = [other.variable for other in self.latents if other.variable not in members]
                 if law in ("Normal", "MvNormal") and not P.dependents(term.parameters, pending):
                     mean, spread = term.parameters
-                    shift = _correlated(spread, z) if law == "MvNormal" else P.unbroadcast(spread) * z
+                    shift = multinormal.correlated(spread, z) if law == "MvNormal" else P.unbroadcast(spread) * z
                     members[latent.variable], scale = mean + shift, P.constant(1.0)
                     own = Term(P.normal_log_density(z), origin=term.origin)
                     if law == "Normal":
@@ -140,6 +121,13 @@ class Joint:
         self.observed = self.terms[: len(others)]
         #: Each draw in model coordinates; and the prior's scale for each coordinate, NaN if it is not Gaussian.
         *self.members, self.scales = resolved([*(latent.variable for latent in self.latents), P.concatenate(scales)])
+
+    @cached_property
+    def centred_scales(self) -> Array:
+        """A mask of the coordinates that a Normal's scale reads, if what it divides by that reads a draw."""
+        normals = [term for term in self.terms if family_name(term) == "Normal"]
+        scales = [term.parameters[1] for term in normals if P.depends(term.log_density, [self.u])]
+        return coordinates_read(scales, self.theta)
 
 
 def _constrained(chart: Chart, z: Node) -> tuple[Node, Node]:

@@ -17,6 +17,8 @@ from flatfit.solver.newton import Status, climb
 TOLERANCE = 1e-7
 #: A predicted mode is corrected by full Newton steps while each gains much. Otherwise the solver takes over.
 _MOST_CORRECTIONS = 8
+#: Only absurd parameters need many steps, so a large model gives up on them sooner.
+_MOST_WORK = 3e8
 
 
 @dataclass
@@ -61,7 +63,8 @@ class Laplace:
                 start,
                 0.0,
             )
-        end = climb(draws, start, Box.unbounded(draws.size), tolerance=0.03, is_near=True, most_steps=100)
+        steps = int(np.clip(_MOST_WORK / self.programs.work, 25, 100))
+        end = climb(draws, start, Box.unbounded(draws.size), tolerance=0.03, is_near=True, most_steps=steps)
         return np.where((end.status == Status.CONVERGED)[:, None], end.x, np.nan)
 
     def expansion(

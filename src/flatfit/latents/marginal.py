@@ -8,8 +8,11 @@ from __future__ import annotations
 
 import copy
 import math
-from collections.abc import Iterator, Sequence
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -17,11 +20,13 @@ import numpy as np
 from flatfit.latents import starts
 from flatfit.latents.anchors import Anchor, Anchors
 from flatfit.latents.laplace import TOLERANCE, Integral, Laplace
+from flatfit.latents.floors import Floors
 from flatfit.latents.guides import Secant, Steadied
 from flatfit.objective import faults
 from flatfit.objective.base import Array, Box, Derivatives, Hint, Objective
 from flatfit.objective.structure import unit_scales
 from flatfit.solver.newton import Status, climb
+from flatfit.solver.search import NoFiniteStart
 from flatppl import program as P
 from flatppl.measures.base import map_terms
 
@@ -33,9 +38,22 @@ _FAR = 3.0
 _DELICATE = 5e-3
 #: The work of a Hessian past which it is taken only at the end, and that of the calls for any evaluation.
 _COSTLY, _WORK_OF_CALLS = 1.5e7, 5e6
-_MOST_NUMBERS = 2**19
+_TOO_DEAR_TO_SEARCH = 1e8
+_MOST_NUMBERS, _WORTH_THREADS = 2**19, 3000
 #: On a closed end of its set a parameter may have no slope, as a correlation at 1, so it is taken this far inside.
 _INSIDE = 1e-10
+
+
+@cache
+def _controller(has_scipy: bool) -> Any:
+    from threadpoolctl import ThreadpoolController
+
+    return ThreadpoolController()
+
+
+def _blas() -> Any:
+    """SciPy brings a BLAS of its own, so the libraries are looked for again once that is loaded."""
+    return _controller("scipy.linalg" in sys.modules)
 
 
 class Marginal(Objective):
@@ -51,7 +69,7 @@ class Marginal(Objective):
         self.work = _WORK_OF_CALLS + integral.work * (self.size + 1)
         self.data: Sequence[Array] = ()
         self._summaries: Sequence[Array] = ()
-        self.anchors = Anchors(self.programs.u.size * (self.size + 1))
+        self._forget()
         margins = (
             np.where(
                 is_open | np.isinf(end), 0, _INSIDE * np.minimum(np.maximum(np.abs(end), 1e-3), box.high - box.low)
@@ -60,9 +78,13 @@ class Marginal(Objective):
         )
         self._low, self._high = box.low + next(margins), box.high - next(margins)
 
+    def _forget(self) -> None:
+        self.anchors = Anchors(self.programs.u.size * (self.size + 1))
+        self.floors = Floors(self.programs.joint.centred_scales & (self.box.low == 0) & np.isinf(self.box.high))
+
     def fresh(self) -> Marginal:
         other = copy.copy(self)
-        other.anchors = Anchors(self.programs.u.size * (self.size + 1))
+        other._forget()
         return other
 
     def by(self, integral: Laplace) -> Marginal:
@@ -76,6 +98,13 @@ class Marginal(Objective):
         other = self.fresh()
         other.data, other._summaries = arrays, self.programs.summarise(*arrays) if len(arrays) else ()
         return other
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """NaN is an answer like any other. BLAS's threads cost more than they give, except on huge dense blocks."""
+        is_limited = self.is_costly and self.programs.structure.fronts.largest < _WORTH_THREADS
+        with np.errstate(all="ignore"), _blas().limit(limits=1, user_api="blas") if is_limited else nullcontext():
+            yield
 
     def data_sets(self, count: int, lanes: Array | None) -> Array:
         return np.zeros(count, int) if lanes is None or not self.data or len(self.data[0]) == 1 else lanes
@@ -99,15 +128,18 @@ class Marginal(Objective):
     def expansion(self, x: Array, data_set: int = 0) -> Integral:
         """The modes and their curvature at each row of `x`."""
         x, data_sets = self.inside(x), np.full(len(x), data_set)
-        with np.errstate(all="ignore"):
+        with self.running():
             return self.integral.expansion(x, self.predicted(x, data_sets), self.summaries(data_sets), TOLERANCE)
 
     def values(self, x: Array, lanes: Array | None = None) -> Array:
         x, data_sets, found = self.inside(x), self.data_sets(len(x), lanes), np.empty(len(x))
-        with np.errstate(all="ignore"):
+        with self.running():
             for rows in self.chunks(len(x)):
                 start = self.predicted(x[rows], data_sets[rows])
                 found[rows] = self.integral.values(x[rows], start, self.summaries(data_sets[rows]))
+        # Where a scale is all but zero, these values are the ones that agree with the derivatives.
+        if (low := np.flatnonzero(((x > 0) & (x < self.floors.flat(data_sets))).any(axis=1))).size:
+            found[low] = self.derivatives(x[low], data_sets[low]).value
         return found
 
     def steps(self, x: Array, curvature: Array | None, share: float = _STEP) -> Array:
@@ -201,27 +233,41 @@ class Marginal(Objective):
             curvature = (curvature + one_sided(self.steps(x, guess, -_STEP))) / 2
         return [found.value[0], gradient, curvature, found.mode[0], response]
 
-    def derivatives(self, x: Array, lanes: Array | None = None, tolerance: float = TOLERANCE) -> Derivatives:
-        at, data_sets = self.inside(x), self.data_sets(len(x), lanes)
+    def _evaluated(self, x: Array, data_sets: Array, tolerance: float) -> Derivatives:
         value, gradient, curvature = np.empty(len(x)), np.empty(x.shape), np.empty((*x.shape, self.size))
-        with np.errstate(all="ignore"):
-            for rows in (
-                (slice(row, row + 1) for row in range(len(x))) if self.is_costly else self.chunks(len(x), self.size + 1)
-            ):
-                if self.is_costly:
-                    found = [
-                        np.asarray(array)[None] for array in self._one_by_one(at[rows][0], int(data_sets[rows][0]))
-                    ]
-                else:
-                    found = self._all_at_once(at[rows], data_sets[rows], tolerance)
-                value[rows], gradient[rows], curvature[rows] = found[:3]
-                for data_set, *parts in zip(data_sets[rows].tolist(), at[rows], *found[1:], strict=True):
-                    self.anchors.add(Anchor(*parts), data_set)
+        singly = (slice(row, row + 1) for row in range(len(x)))
+        for rows in singly if self.is_costly else self.chunks(len(x), self.size + 1):
+            if self.is_costly:
+                found = [np.asarray(array)[None] for array in self._one_by_one(x[rows][0], int(data_sets[rows][0]))]
+            else:
+                found = self._all_at_once(x[rows], data_sets[rows], tolerance)
+            value[rows], gradient[rows], curvature[rows] = found[:3]
+            for data_set, *parts in zip(data_sets[rows].tolist(), x[rows].copy(), *found[1:], strict=True):
+                self.anchors.add(Anchor(*parts), data_set)
+        return Derivatives(value, gradient, curvature)
+
+    def extended(self, evaluate: Callable[[Array, Array], Derivatives], x: Array, lanes: Array | None) -> Derivatives:
+        """`evaluate(x, data_sets)`, continued to the ends of the sets, where it cannot be asked."""
+        at = self.inside(x)
+        with self.running():
+            value, gradient, curvature = self.floors.derivatives(evaluate, at, self.data_sets(len(x), lanes))
             return Derivatives(value + np.vecdot(gradient, x - at), gradient, curvature)
 
+    def derivatives(self, x: Array, lanes: Array | None = None, tolerance: float = TOLERANCE) -> Derivatives:
+        """`tolerance` is that of the modes."""
+        return self.extended(partial(self._evaluated, tolerance=tolerance), x, lanes)
+
     def approach(self, box: Box, start: Array, given: Array, groups: list[Array]) -> tuple[Array, Array]:
-        start, given = starts.suggested(self.programs, self.data, box, start, given, groups)
-        return self.nearer(box, start), given
+        with self.running():
+            start, given = starts.suggested(self.programs, self.data, box, start, given, groups)
+        if self.programs.has_kinks and np.isnan(self.values(start[None])[0]):
+            raise NoFiniteStart(start[None])  # a mode sits on a kink, and a search would only find where none does
+        start, doubtful = self.nearer(box, start), box.free & ~given
+        if doubtful.any() and self.work > _TOO_DEAR_TO_SEARCH:
+            # Of all that a search looks for, only an equal maximum at the opposite signs is cheap to find.
+            mirrored = np.where(starts.unseen(self.programs) & doubtful & box.contains(-start), -start, start)
+            given = given | ((mirrored == start).all() or not np.ptp(self.values(np.array([start, mirrored]))) < 1e-2)
+        return start, given
 
     def nearer(self, box: Box, start: Array) -> Array:
         """A point near the maximum. A large model gets very near, since each Hessian after that is dear."""
@@ -241,7 +287,7 @@ class Marginal(Objective):
         """For each draw its mode and error, which includes the effect of the parameters' own errors."""
         x, data, near = self.inside(x), self.summaries(np.zeros(1, int)), self.anchors.nearest(x, 0)
         found, curvature = self.expansion(x[None]), None if near is None else near.curvature
-        with np.errstate(all="ignore"):
+        with self.running():
             is_known = near is not None and near.distance(x) < 0.1
             response = near.response if near is not None and is_known else self.response(x, found, data, curvature)[0]
             moves = np.eye(x.size + 1, x.size, -1) * (steps := self.steps(x, curvature))
@@ -265,7 +311,7 @@ class Marginal(Objective):
         exponential of that is an unbiased estimate of the exact marginal. Both have the axes (draw, row) first.
         """
         u, log_ratio = np.empty(noise.shape), (np.vecdot(noise, noise) + noise.shape[-1] * math.log(2 * math.pi)) / 2
-        with np.errstate(all="ignore"):
+        with self.running():
             for rows in self.chunks(len(x)):
                 found = self.expansion(x[rows])
                 u[:, rows] = found.mode + found.factors.draw(noise[:, rows])

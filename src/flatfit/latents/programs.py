@@ -25,6 +25,7 @@ from flatppl.program.optimize import optimize
 
 Run = Callable[..., list[Array]]
 _POLYNOMIAL = (P.add, P.sub, P.neg, P.mul, P.div, P.square)
+_KINKS = (P.absolute, P.maximum, P.minimum)
 
 
 def _pattern_of(size: int, parts: Sequence[Entries]) -> tuple[Pattern, list[Array]]:
@@ -111,6 +112,10 @@ class Programs:
         """Whether the density is made from `u` by sums and products alone."""
         moving = P.dependents([self.total], [self.u])
         return all(not x.args or x.op.linear or x.op in _POLYNOMIAL or isinstance(x.op, P.Matmul) for x in moving)
+
+    @cached_property
+    def has_kinks(self) -> bool:
+        return any(node.op in _KINKS for node in P.dependents([self.total], [self.u]))
 
     # What follows depends on who takes the second derivatives.
 

@@ -16,16 +16,45 @@ from flatfit.solver.maximize import maximize
 from flatfit.solver.newton import climb
 from flatfit.solver.search import NoFiniteStart
 from flatppl import program as P
-from flatppl.measures.base import map_terms
+from flatppl.measures.base import Term, map_terms
+from flatppl.measures.conjugates import family_name
 from flatppl.program import Node
 
 #: No scale starts so small that the data outweigh the prior by less than this.
 _LEAST_WEIGHT = 0.3
+_LINKS = (P.exp, P.sigmoid, P.ndtr)
+_LIGHT_TAILED = (
+    *("Normal", "LogNormal", "Logistic", "Gamma", "Exponential", "Weibull", "Beta"),
+    *("Poisson", "Bernoulli", "Binomial", "Geometric", "NegativeBinomial", "NegativeBinomial2"),
+)
 
 
 def _without_zero_products(node: Node) -> Node:
     is_product = node.op is P.mul or isinstance(node.op, P.Matmul)
     return P.broadcast(0.0, node.shape) if is_product and any(P.uniform_value(x) == 0 for x in node.args) else node
+
+
+def _is_regression(terms: Sequence[Term], theta: Node) -> bool:
+    """Whether each term is a light-tailed law whose parameters are multiples of links of linear predictors."""
+    nodes = [node for term in terms for node in term.parameters]
+    varying = P.dependents(nodes, [theta])
+    linear, linked = {theta}, set[Node]()
+    for node in varying[1:]:
+        moving = [arg for arg in node.args if arg in linear or arg in linked]
+        is_product = node.op in (P.mul, P.div) or isinstance(node.op, P.Matmul)
+        is_scaled = is_product and len(moving) == 1 and not (node.op is P.div and node.args[1] in moving)
+        if linear.issuperset(moving) and (node.op.linear or node.op in (P.add, P.sub, P.neg) or is_scaled):
+            linear.add(node)
+        elif (
+            (node.op in _LINKS and linear.issuperset(moving))
+            or node.op.moves
+            or (is_product and sum(x.size > 1 and x in linear for x in moving) == 0)
+        ):
+            linked.add(node)
+        else:
+            return False
+    scored = [term for term in terms if P.depends(term.log_density, [theta])]
+    return all(family_name(term) in _LIGHT_TAILED for term in scored)
 
 
 class _Pilot:
@@ -36,6 +65,7 @@ class _Pilot:
         centres = {joint.u: P.broadcast(0.0, joint.u.shape)}
         terms = map_terms(lambda nodes: P.rewrite(P.substitute(nodes, centres), _without_zero_products), joint.observed)
         self.objective = StagedObjective(joint.theta, terms, joint.data, programs.backend)
+        self.is_regression = _is_regression(terms, joint.theta)
         self.read = coordinates_read([term.log_density for term in terms], joint.theta)
         priors = [term for term in joint.written if term.latents and term.family is not None]
         #: The coordinates whose effect neither the pilot fit nor a named prior shows, such as a factor's loading.
@@ -62,16 +92,21 @@ def hints_of(programs: Programs) -> list[Hint]:
     return _pilot_of(programs).hints
 
 
-def _fitted(objective: StagedObjective, box: Box, start: Array, groups: list[Array]) -> tuple[Array, bool]:
+def unseen(programs: Programs) -> Array:
+    return _pilot_of(programs).unseen
+
+
+def _fitted(pilot: _Pilot, data: Sequence[Array], box: Box, start: Array, groups: list[Array]) -> tuple[Array, bool]:
     """The pilot's maximum, and whether it seems to be the only one."""
-    if objective.has_one_maximum():
-        x = start
+    objective = pilot.objective.with_data(data)
+    if objective.has_one_maximum() or pilot.is_regression:
+        x, is_bounded = start, np.isfinite(box.low)
         # Locations go first: a scale would otherwise grow to cover their distance, and then have to come back.
-        for own in (box.holding(np.isfinite(box.low)), box) if np.isfinite(box.low[box.free]).any() else (box,):
-            if own.free.any():
-                end = climb(objective, x[None], own, tolerance=1.0, most_steps=30, is_near=True)
-                x = np.where(end.moving[0] & end.converged[0], end.x[0], x)
-        return x, True
+        for own in (box.holding(is_bounded), box) if len(set(is_bounded[box.free])) > 1 else (box,):
+            end = climb(objective, x[None], own, tolerance=1.0, most_steps=30, is_near=True)
+            x = np.where(end.moving[0] & end.converged[0], end.x[0], x)
+        if end.converged[0] or objective.has_one_maximum():
+            return x, True
     try:
         best = maximize(objective, box, start, ~box.free, groups, None)
     except NoFiniteStart:
@@ -124,7 +159,7 @@ def suggested(
     x, is_single = np.where(is_scale & np.isfinite(sizes), box.low + sizes, start), True
     with np.errstate(all="ignore"):
         if (wanted & pilot.read).any():
-            x, is_single = _fitted(pilot.objective.with_data(data), box.holding(~(wanted & pilot.read)), x, groups)
+            x, is_single = _fitted(pilot, data, box.holding(~(wanted & pilot.read)), x, groups)
         if (scales := np.flatnonzero(is_scale & ~pilot.read)).size:
             x = _with_scales_matched(programs, programs.summarise(*data) if data else [], x, scales, box.low)
     x = np.where(box.contains(x) & np.isfinite(x), x, start)
