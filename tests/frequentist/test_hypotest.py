@@ -78,6 +78,23 @@ def test_limit_needs_no_bracket(signal):
     assert limits[1].observed * signal == pytest.approx(limits[0].observed, rel=1e-3)
 
 
+@pytest.mark.parametrize("values", ["nonnegreals", "posreals"])
+def test_without_any_background(values):
+    def counted(n):
+        return flatppl.flatppl(f"mu = elementof({values})\nL = likelihoodof(functionof(Poisson(mu)), {n})")
+
+    assert flatfit.upper_limit(counted(0)).observed == pytest.approx(stats.chi2.ppf(0.95, 1) / 2, rel=1e-4)
+    assert flatfit.significance(counted(3)).observed == np.inf
+    with pytest.raises(flatfit.FitError, match="finds the data impossible"):
+        flatfit.upper_limit(counted(3))
+
+
+def test_a_value_at_which_the_model_is_invalid():
+    module = flatppl.flatppl("mu = elementof(reals)\nL = likelihoodof(functionof(Poisson(5 - mu)), 3)")
+    with pytest.warns(flatfit.FitWarning, match="no finite density at `mu` = 6"):
+        assert np.isnan(flatfit.hypotest(module, value=6.0).cls)
+
+
 def test_limit_past_the_range():
     found = flatfit.upper_limit(gaussian(0.8, "interval(0, 1.2)"), poi="mu")
     assert found.observed == found.expected[4] == np.inf and found.expected[2] == pytest.approx(0.98, abs=1e-3)

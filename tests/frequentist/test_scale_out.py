@@ -130,6 +130,12 @@ def test_the_store_of_another_run_is_refused(tmp_path, module, change):
         flatfit.toys(module, **{**options, **change})
 
 
+def test_another_workspace_is_another_run(tmp_path):
+    flatfit.toys(imported(), n=2, resume=tmp_path)
+    with pytest.raises(flatfit.InputError, match="belongs to a run with another"):
+        flatfit.toys(imported(1.1), n=2, resume=tmp_path)
+
+
 def test_other_data_sets_are_another_run(tmp_path):
     flatfit.fit_many(flatppl.flatppl(LINE), datasets=[line_data(9, 0)], resume=tmp_path)
     with pytest.raises(flatfit.InputError, match="belongs to a run with another"):

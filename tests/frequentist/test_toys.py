@@ -63,6 +63,48 @@ def test_unbinned_toys_differ_in_length():
         same_as_fit(found, number, flatfit.fit(module, data={"events": events}, start=truth))
 
 
+PROCESSES = {
+    "one component": ("reals", "functionof(PoissonProcess(weighted(s, Normal(m, 1.0))))", "events"),
+    "a table": (
+        "cartprod(x = reals, y = reals)",
+        "functionof(PoissonProcess(weighted(s, joint(x = Normal(m, 1.0), y = Normal(0.0, 2.0)))))",
+        "events",
+    ),
+    "two processes and a measurement": (
+        "reals",
+        "kernelof(record(e = e, a = a, f = f), s = s, m = m)",
+        "record(f = others, e = events, a = 0.0)",
+    ),
+}
+
+
+@pytest.mark.parametrize("name", PROCESSES)
+def test_padding_has_no_weight(name):
+    event, kernel, observed = PROCESSES[name]
+    module = flatppl.flatppl(f"""
+n = external(posintegers)
+k = external(posintegers)
+events = external(cartpow({event}, n))
+others = external(cartpow(reals, k))
+s = elementof(posreals)
+m = elementof(reals)
+e ~ PoissonProcess(weighted(s, Normal(m, 1.0)))
+f ~ PoissonProcess(weighted(0.2 * s, Normal(0.0, 1.0)))
+a ~ Normal(1.0, 1.0)
+L = likelihoodof({kernel}, {observed})
+""")
+    truth, sets = {"s": 90.0, "m": 1.0}, []
+    found = flatfit.toys(module, truth=truth, n=3)
+    for number in range(3):
+        (data,) = flatfit.toy_data(module, truth=truth, number=number)
+        sets.append({"events": data["e"], "others": data["f"]} if "two" in name else {"events": data})
+    many = flatfit.fit_many(module, datasets=sets, start=truth)
+    for row, data in enumerate(sets):
+        fit = flatfit.fit(module, data=data, start=truth)
+        same_as_fit(many, row, fit)
+        assert found.values["s"][row] == pytest.approx(fit.values["s"], abs=0.01)
+
+
 def test_a_toy_longer_than_the_padding(monkeypatch):
     from flatfit.frequentist.generation import Generator
 

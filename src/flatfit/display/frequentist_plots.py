@@ -1,4 +1,4 @@
-"""Plots of fits, profiles, tests, limits and toys. `figure` is `width=` and `path=`, as `figures.drawing` takes them."""
+"""Plots of fits, profiles, tests, limits and toys. `figure` is what `figures.drawing` takes: `width` and `path`."""
 
 from __future__ import annotations
 
@@ -95,7 +95,7 @@ def pulls(found: Mapping[str, tuple[float, float]], ax: Any, **figure: Any) -> A
 def correlations(names: Sequence[str], matrix: Array, ax: Any, **figure: Any) -> Any:
     strength = np.nan_to_num(np.abs(matrix - np.eye(len(names)))).max(axis=1)
     kept = np.sort(np.argsort(-strength, kind="stable")[:20])
-    with drawing(ax, aspect=0.88, **{"width": 6.5 if kept.size > 8 and ax is None else None} | _given(figure)) as ax:
+    with drawing(ax, aspect=0.88, **_wide(figure, ax) if kept.size > 8 else figure) as ax:
         shown = matrix[np.ix_(kept, kept)]
         bar = ax.figure.colorbar(ax.imshow(shown, cmap="RdBu_r", vmin=-1, vmax=1), ax=ax, shrink=0.8)
         bar.ax.tick_params(labelsize=8)
@@ -110,8 +110,9 @@ def correlations(names: Sequence[str], matrix: Array, ax: Any, **figure: Any) ->
     return ax
 
 
-def _given(figure: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in figure.items() if value is not None}
+def _wide(figure: dict[str, Any], ax: Any) -> dict[str, Any]:
+    """Long labels need the width of a page, unless the caller has chosen one."""
+    return {**figure, "width": 7.0} if ax is None and figure.get("width") is None else figure
 
 
 def trace(heights: Array, top: float, ax: Any, **figure: Any) -> Any:
@@ -188,8 +189,7 @@ def impacts(result: Impacts, ax: Any, most: int, **figure: Any) -> Any:
     labels = list(result)[:most]
     if not labels:
         raise InputError("there is no other free parameter, so there are no impacts to plot")
-    wide = {"width": 7.0 if ax is None else None} | _given(figure)
-    with drawing(ax, panels=(1, 2), aspect=1.45 * _tall(len(labels)), **wide) as axes:
+    with drawing(ax, panels=(1, 2), aspect=1.45 * _tall(len(labels)), **figure) as axes:
         (left, right), shifts = axes.flat, np.array([result[label] for label in labels])
         rows = _rows(left, labels)
         for column, (label, colour) in enumerate((("up", BLUE), ("down", ORANGE))):

@@ -14,9 +14,10 @@ import numpy as np
 from flatfit.frequentist.experiment import Experiment
 from flatfit.frequentist.generation import Generator
 from flatfit.objective.base import Array, Derivatives, Objective
+from flatfit.objective.staged import StagedObjective
 
 Evaluate = Callable[[Objective, Array, Array], Sequence[Array]]
-_NUMBERS, _FEWEST_TOYS, _MOST_TOYS = 2**19, 8, 2**15
+_NUMBERS, _FEWEST_TOYS, _MOST_TOYS, _MOST_ONE_BY_ONE = 2**19, 8, 2**15, 64
 #: Roughly the operations that one evaluation may take.
 _BUDGET = 2e9
 
@@ -26,7 +27,8 @@ class Averaged(Objective):
         generator = Generator(experiment, origin, 0, "Asimov")
         self.size, self.origin = origin.size, origin
         wanted = min(_NUMBERS / generator.size, _BUDGET / (10 * origin.size**2 + 1e3 * generator.size))
-        self.count = int(np.clip(wanted, _FEWEST_TOYS, _MOST_TOYS))
+        is_batched = isinstance(experiment.objective(generator(0, 1)[0]), StagedObjective)
+        self.count = int(np.clip(wanted, _FEWEST_TOYS, _MOST_TOYS if is_batched else _MOST_ONE_BY_ONE))
         self.parts = [(experiment.objective(sets), sets.rows.size) for sets in generator(0, self.count)]
         first = self.parts[0][0]
         self.has_slopes, self.tolerance, self.work = first.has_slopes, first.tolerance, first.work * self.count

@@ -33,7 +33,8 @@ class Estimates:
 
     @classmethod
     def empty(cls, count: int, size: int) -> Estimates:
-        return cls(*np.full((2, count, size), np.nan), np.full(count, np.nan), np.zeros((count, size), bool), {})
+        values, errors = np.full((2, count, size), np.nan)
+        return cls(values, errors, np.full(count, np.nan), np.zeros((count, size), bool), {})
 
     def enter(self, row: int, setup: Setup, found: Maximum | FitError) -> None:
         if isinstance(found, FitError):
@@ -81,7 +82,7 @@ class Lanes:
         # With hidden draws each fit has its own inner climbs, and its own check of the integral.
         if not search and isinstance(setup.objective, StagedObjective):
             left = np.setdiff1d(left, self._estimate_regular(into, rows))
-        for lane in left:
+        for lane in left.tolist():
             into.enter(int(rows[lane]), setup, fitted_alone(self.alone(lane), search))
 
     def _estimate_regular(self, into: Estimates, rows: Array) -> Array:
@@ -108,6 +109,6 @@ class Lanes:
         )
         into.errors[at] = np.sqrt(coordinates.model_covariance(x, covariance).diagonal(0, 1, 2))
         into.logdensity[at] = end.value[regular]
-        for index in np.flatnonzero(on_end.any(axis=0)):
+        for index in np.flatnonzero(on_end.any(axis=0)).tolist():
             into.on_end[at] |= on_end[:, index, None] & np.isin(coordinates.labels, coordinates.labels_of([index]))
         return lanes[regular]

@@ -28,7 +28,7 @@ def maxima(lanes: Lanes, search: bool) -> tuple[Solution, Array]:
     """The free fit of each lane, and its height: NaN where none was found."""
     end = lanes.climbed(np.tile(lanes.setup.start, (len(lanes.arrays[0]), 1)))
     heights = np.where(end.converged, end.value, np.nan)
-    for lane in np.flatnonzero(~end.converged | search):
+    for lane in np.flatnonzero(~end.converged | search).tolist():
         found = fitted_alone(lanes.alone(lane), search)
         if not isinstance(found, FitError) and "unfinished" not in found.causes and not found.value < heights[lane]:
             end.assign(lane, found.end)
@@ -121,5 +121,8 @@ def failures(statistics: Array, p_value: float, labels: tuple[str, ...]) -> Iter
     """Toys whose fits failed matter once they could move the p-value by more than its Monte Carlo error."""
     failed = int(np.isnan(statistics).sum())
     if failed and not failed <= np.sqrt(p_value * (1 - p_value) * statistics.size) / 2:
-        message = f"the fits of {failed:,} of {statistics.size:,} toys failed, and are left out. Give `bounds` that keep the model valid."
+        message = (
+            f"the fits of {failed:,} of {statistics.size:,} toys failed, and are left out. "
+            "Give `bounds` that keep the model valid."
+        )
         yield Problem("not_converged", labels, message)

@@ -76,7 +76,7 @@ def _followed(peak: Peak, radius: float, count: int) -> tuple[Array, Array] | Ar
             root = np.where(is_possible, np.sqrt(2 * np.maximum(peak.maximum.value - found.value, 0)), np.inf)
             aim = here + (root - radius) * root / np.vecdot(found.gradient[:, indices], directions[going])
         is_in = root < radius
-        for lane in np.flatnonzero(has_height(found) & (root < 2 * radius)):
+        for lane in np.flatnonzero(has_height(found) & (root < 2 * radius)).tolist():
             near.assign(going[lane], found[[lane]])
         inside[going[is_in]], outside[going[~is_in]] = here[is_in], here[~is_in]
         least, most = inside[going], np.minimum(outside[going], 4 * here)

@@ -48,7 +48,7 @@ class Derived(Result):
 
     def table(self) -> Table:
         columns = {"name": self.names, "value": self._flat[0], "error": self._flat[1]}
-        return Table(f"{self.name} at the fit", columns, {"value": "error", "error": "error"})  # type: ignore[arg-type]
+        return Table(f"{self.name} at the fit", columns, {"value": "error", "error": "error"})
 
     def plot(self, ax: Any = None, *, x: Any = None, **figure: Any) -> Any:
         """The values with their errors: as a band against `x`, or else in their order."""

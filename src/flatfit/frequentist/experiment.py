@@ -5,15 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from operator import itemgetter
 from typing import Any
 
 import numpy as np
 
-from flatfit.objective.base import Array
+from flatfit.objective.base import Array, Objective
 from flatfit.objective.batched import Batched
 from flatfit.objective.density import Density, ModelDensity
-from flatfit.objective.staged import StagedObjective
 from flatfit.problems import InputError
 from flatppl import program as P
 from flatppl.errors import Deferred
@@ -22,7 +20,7 @@ from flatppl.measures.expectations import expected_value
 from flatppl.measures.likelihood import Likelihood, Observation, Posterior
 from flatppl.measures.sampling import PaddedEvents
 from flatppl.program import Kind, Node
-from flatppl.values.data import Fields, Tuple, Value, nodes_of, select_rows, stand_in, with_nodes
+from flatppl.values.data import Fields, Record, Tuple, Value, nodes_of, select_rows, stand_in, with_nodes
 
 #: The families whose log density is linear in the data, up to a constant, while only these parameters vary.
 #: For them, the log density of the mean data is the mean log density.
@@ -43,6 +41,15 @@ class DataSets:
     arrays: list[Array]
     #: The place of each lane among the data sets that were asked for.
     rows: Array
+
+
+def layout(value: Value) -> Hashable:
+    """Equal for values that one program can read."""
+    if isinstance(value, Fields):
+        return type(value), *((name, layout(item)) for name, item in value.fields.items())
+    if isinstance(value, Tuple):
+        return tuple(map(layout, value.items))
+    return tuple((node.shape, node.kind) for node in nodes_of(value))
 
 
 def processes_in(value: Value) -> Iterator[PaddedEvents]:
@@ -71,36 +78,46 @@ def without_padding(sets: DataSets, lane: int) -> Tuple:
     return Tuple(tuple(_map_processes(events, item) for item in known.items))
 
 
-def _weighted(terms: list[Term], process: PaddedEvents) -> list[Term]:
-    """`terms` in which the events past the count have no weight."""
+def _one_longer(events: Value) -> Value:
+    return with_nodes(events, [P.variable("events", (x.shape[0] + 1, *x.shape[1:]), x.kind) for x in nodes_of(events)])
+
+
+def _weighted(terms: list[Term], longer: list[Term], process: PaddedEvents) -> list[Term]:
+    """`terms` in which the events past the count have no weight.
+
+    `longer` are the same terms for one event more. They show which have a row for each, as the logarithm of a yield
+    does without reading any.
+    """
     (count,), columns = nodes_of(process["count"]), nodes_of(process["events"])
     capacity = columns[0].shape[0]
 
     def is_live(rows: Node) -> Node:
         return P.reshape(P.constant(np.arange(capacity)) < count, (capacity, *[1] * (rows.ndim - 1)))
 
-    def weighted(term: Term) -> Term:
-        rows = term.log_density
-        if not P.depends(rows, columns):
+    def weighted(term: Term, other: Term) -> Term:
+        rows, shape = term.log_density, other.log_density.shape
+        if rows.shape == shape and not P.depends(rows, columns):
             return term
-        if rows.shape[:1] != (capacity,) or term.latents:
+        if (*rows.shape[:1], *shape[:1]) != (capacity, capacity + 1) or term.latents:
             raise InputError("the density reads the events of a process together, so their number cannot vary")
         live = is_live(rows)
         kept = P.where(live, rows, 0.0) if capacity <= SHORT_SET else rows * P.cast(live, Kind.REAL)
         return Term(kept, origin=term.origin)
 
     filled = {column: P.where(is_live(column), column, P.take(column, 0)) for column in columns}
-    return map_terms(lambda nodes: P.substitute(nodes, filled), [weighted(term) for term in terms])
+    return map_terms(
+        lambda nodes: P.substitute(nodes, filled), [weighted(*pair) for pair in zip(terms, longer, strict=True)]
+    )
 
 
 @dataclass
 class MeanData:
     """One objective that scores both the observed data and the mean data at any point, up to a constant."""
 
-    objective: StagedObjective
+    objective: Objective
     means: Batched
 
-    def at(self, x: Array) -> StagedObjective:
+    def at(self, x: Array) -> Objective:
         return self.objective.with_data(self.means(x[None]))
 
 
@@ -111,7 +128,7 @@ class Experiment:
         if not isinstance(likelihood, Likelihood):
             raise InputError(f"`{density.name}` has no observations; name a likelihood as the target")
         self.density, self.likelihood = density, likelihood
-        self._objectives: dict[Hashable, StagedObjective] = {}
+        self._objectives: dict[Hashable, Objective] = {}
 
     @classmethod
     def of(cls, density: Density) -> Experiment:
@@ -141,13 +158,21 @@ class Experiment:
     def terms(self, data: Tuple) -> list[Term]:
         """The log density of `data`, whose numbers are variables, in place of what was observed."""
         target, position = self.density.target, self.density.coordinates.position
-        replaced = [
-            Observation(law, _map_processes(itemgetter("events"), item), observation.origin)
-            for law, item, observation in zip(self.laws, data.items, self.observations, strict=True)
-        ]
-        terms: list[Term] = target.lowered(lambda: [term for item in replaced for term in item.terms(position)])
+
+        def scored(lengthened: PaddedEvents | None) -> list[Term]:
+            def events(process: PaddedEvents) -> Value:
+                return _one_longer(process["events"]) if process is lengthened else process["events"]
+
+            replaced = [
+                Observation(law, _map_processes(events, item), observation.origin)
+                for law, item, observation in zip(self.laws, data.items, self.observations, strict=True)
+            ]
+            found: list[Term] = target.lowered(lambda: [term for item in replaced for term in item.terms(Record({}))])
+            return found
+
+        terms = scored(None)
         for process in processes_in(data):
-            terms = _weighted(terms, process)
+            terms = _weighted(terms, scored(process), process)
         if isinstance(prior := target.subject, Posterior):
             terms = [*target.lowered(lambda: prior.base.terms(position)), *terms]
         hidden = [latent.variable for term in terms for latent in term.latents]
@@ -155,8 +180,8 @@ class Experiment:
         target.require_closed([term.log_density for term in terms], inputs)
         return [*terms, *self.density.walls]
 
-    def objective(self, sets: DataSets) -> StagedObjective:
-        key = tuple((node.shape, node.kind) for node in nodes_of(sets.like))
+    def objective(self, sets: DataSets) -> Objective:
+        key = layout(sets.like)
         if key not in self._objectives:
             data: Any = stand_in(sets.like, "data")
             self._objectives[key] = self.density.objective_for(self.terms(data), nodes_of(data))
@@ -200,7 +225,7 @@ class Experiment:
         return Tuple(tuple(means)), Tuple(tuple(support.template("data") for support in supports))
 
     @cached_property
-    def observed(self) -> StagedObjective | None:
+    def observed(self) -> Objective | None:
         """The observed data under the programs of `mean_data`, if there are those and the data are possible."""
         if self.mean_data is None:
             return None

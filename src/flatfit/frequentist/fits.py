@@ -75,7 +75,7 @@ class Fits(Result):
             "median error": each(np.median, errors),
         }
         title = f"{len(self):,} {'toys' if self.truth else 'fits'} of {self.target}: {ok.sum():,} ok"
-        return Table(title, columns, dict.fromkeys(("mean", "+-", "spread", "median error"), "+-"))  # type: ignore[arg-type]
+        return Table(title, columns, dict.fromkeys(("mean", "+-", "spread", "median error"), "+-"))
 
     def records(self) -> Mapping[str, Any]:
         """A row for each fit."""
@@ -139,10 +139,10 @@ def outcome_of(estimates: Estimates, first: int, labels: Sequence[str]) -> Outco
     problems = dict(estimates.problems)
     on_end = estimates.on_end.any(axis=1)
     for row in np.flatnonzero(on_end)[:1]:
-        names = tuple(labels[at] for at in np.flatnonzero(estimates.on_end[row]))
+        names = tuple(labels[at] for at in np.flatnonzero(estimates.on_end[row]).tolist())
         message = f"the maximum lies on the edge of the set of {listed(names)}, where a symmetric error means little."
         problems[int(row)] = [Problem("at_bound", names, message)]
-    kinds = (on_end << _KINDS.index("at_bound")).astype(np.uint16)
+    kinds = np.array(on_end << _KINDS.index("at_bound"), np.uint16)
     for row, own in problems.items():
         kinds[row] = sum({1 << _KINDS.index(problem.kind) for problem in own})
     examples = _earliest((first + row, problem) for row, own in problems.items() for problem in own)
@@ -174,7 +174,7 @@ def assembled(
                 arrays[name][rows] = array
         new = [(at, Problem(kind, tuple(names), text)) for at, kind, names, text in json.loads(outcome["examples"])]
         examples = _earliest([*examples.values(), *new])
-    flags = {kind: kinds & (1 << _KINDS.index(kind)) > 0 for kind in examples}  # type: ignore[arg-type]
+    flags = {kind: kinds & (1 << _KINDS.index(kind)) > 0 for kind in examples}
     return Fits(
         index=np.arange(first, first + count),
         logdensity=logdensity,
@@ -182,6 +182,7 @@ def assembled(
         flags=flags,
         problems=_counted(examples, flags),
         _examples=examples,
-        **stacks,
+        values=stacks["values"],
+        errors=stacks["errors"],
         **fields,
     )

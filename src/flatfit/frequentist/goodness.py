@@ -68,7 +68,7 @@ class Goodness(Result):
             "degrees of freedom": [self.degrees_of_freedom],
             "p-value": [self.p_value],
         }
-        return Table(f"Goodness of fit ({self.method})", columns)  # type: ignore[arg-type]
+        return Table(f"Goodness of fit ({self.method})", columns)
 
     def plot(self, ax: Any = None, **figure: Any) -> Any:
         """The distribution of the deviance, and its observed value."""
@@ -99,7 +99,7 @@ def _cells(terms: Sequence[Term], theta: Node) -> list[Node]:
 
 @dataclass
 class _DevianceJob(ToyJob):
-    counted: Array | None = None
+    counted: Array | bool = True
 
     @cached_property
     def _programs(self) -> list[Batched]:
@@ -131,7 +131,7 @@ def goodness_of(setup: Setup, maximum: Maximum, toys: Toys | None) -> Goodness:
     )
     deviances, counts = Batched([theta], _cells(density.terms, theta), "numpy")(np.vstack([x, beside]))
     # An empty bin, or the auxiliary measurement of a fixed parameter, agrees by construction and tests nothing.
-    counted = ~(np.abs(deviances) < 1e-20).all(axis=0)
+    counted = np.asarray(~(np.abs(deviances) < 1e-20).all(axis=0))
     deviance, freedom = float(deviances[0].sum()), int(counted.sum() - box.free.sum())
     if toys is not None:
         recipe = Recipe.of(setup)
@@ -155,7 +155,10 @@ def goodness_of(setup: Setup, maximum: Maximum, toys: Toys | None) -> Goodness:
         message = "there are no more observations than parameters, so nothing is left to test the fit with."
         problems.append(Problem("not_identified", (), message))
     elif (few := int((counts[0, counted] < _FEW_COUNTS).sum())) > 0.2 * counted.sum() or few > 0.5 * freedom:
-        message = f"{few} of {counted.sum()} cells expect fewer than {_FEW_COUNTS:g} counts, so the deviance need not follow a chi-square; use `toys`."
+        message = (
+            f"{few} of {counted.sum()} cells expect fewer than {_FEW_COUNTS:g} counts, "
+            "so the deviance need not follow a chi-square; use `toys`."
+        )
         problems.append(Problem("poor_approximation", (), message))
     p_value = float(chdtrc(freedom, deviance)) if freedom > 0 else math.nan
     return Goodness(

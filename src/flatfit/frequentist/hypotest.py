@@ -62,7 +62,7 @@ class HypoTest(Result):
         note = f"{self.statistic} = {self.observed:.5g}, best {self.poi} = {self.best:.5g}"
         note += f", CLs+b = {self.clsb:.4g}, CLb = {self.clb:.4g}" * self.is_for_limits
         columns = {"data": ["observed", *BAND_LABELS], name: [seen, *self.expected]}
-        return Table(f"Test of {self.poi} = {tested:g} ({self.method})", columns, notes=[note])  # type: ignore[arg-type]
+        return Table(f"Test of {self.poi} = {tested:g} ({self.method})", columns, notes=[note])
 
     def plot(self, ax: Any = None, **figure: Any) -> Any:
         """The distribution of the statistic under both hypotheses, and its observed value."""
@@ -88,7 +88,7 @@ class Significance(Result):
             "significance": [self.observed, self.expected],
             "p-value": [self.p_value, float(self.test.expected[2])],
         }
-        return Table(f"Significance of {self.poi} > {self.test.null:g} ({self.method})", columns)  # type: ignore[arg-type]
+        return Table(f"Significance of {self.poi} > {self.test.null:g} ({self.method})", columns)
 
     def plot(self, ax: Any = None, **figure: Any) -> Any:
         return self.test.plot(ax, **figure)
@@ -156,7 +156,10 @@ def by_toys(ratio: Ratio, statistic: str, value: float, toys: Toys, is_scan: boo
     for problem in failures(np.concatenate([signal, background]), p[0], (ratio.name,)):
         ratio.report(problem)
     if not is_scan and (p[0] == 0 or (clb[0] == 0 and statistic in ("qtilde", "q"))):
-        message = f"none of {toys.count:,} toys is as extreme as the data, so the p-value is only known to be below about {3 / toys.count:.1g}. Draw more."
+        message = (
+            f"none of {toys.count:,} toys is as extreme as the data, "
+            f"so the p-value is only known to be below about {3 / toys.count:.1g}. Draw more."
+        )
         ratio.report(Problem("poor_approximation", (ratio.name,), message))
     method = f"{toys.count:,} toys"
     return {
@@ -184,6 +187,9 @@ def test_of(ratio: Ratio, statistic: str, value: float, toys: Toys | None) -> Hy
     found = ratio.settled(
         lambda: by_toys(ratio, statistic, value, toys) if toys else _asymptotic(ratio, statistic, value)
     )
+    if math.isnan(found["cls" if statistic in ("qtilde", "q") else "p_value"]) and not ratio.problems:
+        message = f"the model gives the data, or the Asimov data, no finite density at `{ratio.name}` = {value:g}."
+        ratio.report(Problem("no_finite_start", (ratio.name,), f"{message} Test a value at which it is valid."))
     return HypoTest(
         poi=ratio.name,
         value=float(value),

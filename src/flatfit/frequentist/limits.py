@@ -51,7 +51,7 @@ class Limit(Result):
 
     def table(self) -> Table:
         columns = {"data": ["observed", *BAND_LABELS], self.poi: [self.observed, *self.expected]}
-        return Table(f"{100 * self.level:.4g}% CLs upper limit ({self.method})", columns)  # type: ignore[arg-type]
+        return Table(f"{100 * self.level:.4g}% CLs upper limit ({self.method})", columns)
 
     def plot(self, ax: Any = None, **figure: Any) -> Any:
         """CLs against the parameter, with the expected bands."""
@@ -179,7 +179,10 @@ def _by_toys(ratio: Ratio, statistic: str, level: float, toys: Toys) -> tuple[Ar
         elif last >= 0 and distances[-1] >= room:
             limits[at] = math.inf
     if (tail := toys.count * (1 - level) * asymptotics.tail(2)) < 2:
-        message = f"{toys.count:,} toys leave about {tail:.1g} in the tail that sets the lowest expected limit; draw at least {2 * toys.count / tail:,.0f}."
+        message = (
+            f"{toys.count:,} toys leave about {tail:.1g} in the tail that sets the lowest expected limit; "
+            f"draw at least {2 * toys.count / tail:,.0f}."
+        )
         ratio.report(Problem("poor_approximation", (ratio.name,), message))
     return ratio.null + limits, ratio.null + distances, cls
 

@@ -14,7 +14,7 @@ from flatfit.arguments import Model, Setup, Values, choices_of
 from flatfit.data.binding import Binder
 from flatfit.frequentist import jobs
 from flatfit.frequentist.batch import Estimates, Lanes, fitted_alone
-from flatfit.frequentist.experiment import SHORT_SET, DataSets, Experiment, processes_in
+from flatfit.frequentist.experiment import SHORT_SET, DataSets, Experiment, layout, processes_in
 from flatfit.frequentist.fits import Fits, assembled, outcome_of
 from flatfit.frequentist.generation import block_size, blocks
 from flatfit.frequentist.recipe import (
@@ -29,7 +29,7 @@ from flatfit.frequentist.store import digest
 from flatfit.objective.base import Array
 from flatfit.objective.density import default_target, density_of
 from flatfit.problems import InputError, warn_of
-from flatfit.provenance import note_checksum, recorded
+from flatfit.provenance import note_checksum, note_model, recorded
 from flatppl import CompilationError, Module
 from flatppl import program as P
 from flatppl.api.module import evaluator_of, externals_of, graph_of, rebound
@@ -44,10 +44,6 @@ from flatppl.values.data import Record, Tuple, Value, length_of, nodes_of, selec
 DataSet = dict[str, Value]
 #: Fewer data sets of one shape are fitted one by one, with their data as constants.
 _FEWEST_BATCHED = 3
-
-
-def _shapes(value: Value) -> Hashable:
-    return tuple((node.shape, node.kind) for node in nodes_of(value))
 
 
 def _stacked(values: list[Value]) -> list[Array]:
@@ -117,7 +113,7 @@ class _ManyJob(jobs.Job):
             likelihood: Likelihood = getattr(subject, "likelihood", subject)
             pairs = zip(like.items, likelihood.observations, strict=True)
             observed = Tuple(tuple(_padded(own, item.observed, self.longest) for own, item in pairs))
-            groups[_shapes(observed)].append((row, observed))
+            groups[layout(observed)].append((row, observed))
         for group in groups.values():
             rows, values = zip(*group, strict=True)
             sets = DataSets(values[0], _stacked(list(values)), np.array(rows))
@@ -160,7 +156,7 @@ class _ManyJob(jobs.Job):
             sizes = [
                 node.value.tobytes() for name in sorted(self._sizes & set(dataset)) for node in nodes_of(dataset[name])
             ]
-            groups[tuple(dataset), _shapes(self._varying(dataset)), *sizes].append(row)
+            groups[tuple(dataset), layout(self._varying(dataset)), *sizes].append(row)
         for key, rows in groups.items():
             if len(rows) < _FEWEST_BATCHED:
                 continue
@@ -168,7 +164,7 @@ class _ManyJob(jobs.Job):
                 self._shared[key] = self._with_variables(datasets[rows[0]])
             if (setup := self._shared[key]) is not None:
                 arrays = _stacked([self._varying(datasets[row]) for row in rows])
-                yield Lanes(replace(setup, objective=setup.objective.with_data(arrays)), arrays), np.array(rows)  # type: ignore[attr-defined]
+                yield Lanes(replace(setup, objective=setup.objective.with_data(arrays)), arrays), np.array(rows)
 
     def __call__(self, piece: tuple[int, list[DataSet]]) -> jobs.Outcome:
         first, datasets = piece
@@ -201,6 +197,7 @@ def _bound(module: Module, target: str, datasets: Iterable[Any]) -> tuple[Module
         codings = codings or coded
     if not found:
         raise InputError("`datasets` is empty")
+    note_model(module, codings or {})
     return rebound(module, found[0]), found
 
 

@@ -86,7 +86,7 @@ class Neighbourhood:
         lanes = np.arange(held.size)
         starts = self.box.towards(origins, origins + self.response(held) * (values - origins[lanes, held])[:, None])
         starts[lanes, held] = values
-        found = Points(starts, *np.full((2, held.size), np.nan), np.ones(held.size, bool))
+        found = Points(starts, np.full(held.size, np.nan), np.full(held.size, np.nan), np.ones(held.size, bool))
         if self.covariance is not None and self.objective.has_slopes:
             unmoved = np.where(held[:, None] == np.arange(starts.shape[1]), starts, origins)
             self._by_gradients(held, unmoved, found, tolerance)
@@ -119,7 +119,7 @@ class Neighbourhood:
 
         def ascent(gradient: Array) -> Array:
             gradient = gradient * moving
-            return (gradient @ covariance + (DENSE.times(right, gradient)[:, None] @ left)[:, 0]) * moving  # type: ignore[no-any-return]
+            return (gradient @ covariance + (DENSE.times(right, gradient)[:, None] @ left)[:, 0]) * moving
 
         value, gradient = self.objective.slopes(x)
         step = ascent(gradient)

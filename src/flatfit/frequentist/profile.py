@@ -51,7 +51,7 @@ class Interval(Result):
         offsets = np.array([self.low, self.high]) - x[index]
         offsets = 1.3 * np.where(np.isfinite(offsets), offsets, np.array([-3, 3]) * sigmas * peak.first_step(index))
         ends = peak.setup.box.towards(x, x + offsets[:, None], 1e-3)[:, index]
-        curve = profile_of(setup, maximum, self.name, np.linspace(*ends, 41), lambda *_: None)
+        curve = profile_of(setup, maximum, self.name, np.linspace(ends[0], ends[1], 41), lambda *_: None)
         return frequentist_plots.interval(self, curve, sigmas**2, ax, **figure)
 
     def table(self) -> Table:
@@ -77,7 +77,7 @@ class Profile(Result):
 
     def table(self) -> Table:
         columns = {self.name: self.points, "logdensity": self.logdensity, "drop": self.maximum - self.logdensity}
-        return Table(f"Profile of {self.name}", columns)  # type: ignore[arg-type]
+        return Table(f"Profile of {self.name}", columns)
 
 
 def sigmas_of(level: float) -> float:

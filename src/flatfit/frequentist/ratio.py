@@ -178,6 +178,8 @@ class Ratio:
             self.problems.append(problem)
 
     def _checked(self, found: Points, values: Array, data: str) -> Points:
+        if self.null != self.named_null:  # a density that still falls steeply there is 0 on the open end itself
+            found.value[(values == self.null) & (found.slope * (self.null - self.named_null) > 1e-3)] = -np.inf
         for value in values[np.isnan(found.value)][:1]:
             message = (
                 f"the fit to the {data} data with `{self.name}` = {value:g} did not converge, so what needs it is NaN. "
