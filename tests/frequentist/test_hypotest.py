@@ -137,6 +137,20 @@ def test_scan_against_pyhf(in_pyhf):
     assert json.loads(found.to_json())["tests"]["m_1_1"]["cls"] == found["m_1_1"].cls
 
 
+def test_scan_with_packed_and_with_named_parameters():
+    patches = patch_set({(1, 1): 0.5, (2, 1): 3.0})
+    packed, named = flatfit.scan(*patches), flatfit.scan(*patches, poi="mu", start={"norm": 1.1})
+    for name, test in packed.items():
+        assert test.poi == named[name].poi == "mu"
+        np.testing.assert_allclose([test.cls, *test.expected], [named[name].cls, *named[name].expected], rtol=1e-3)
+
+
+def test_a_patch_with_a_problem_does_not_end_the_scan():
+    with pytest.warns(flatfit.FitWarning, match="patch m_2_1: the data do not determine `mu`"):
+        found = flatfit.scan(*patch_set({(1, 1): 1.0, (2, 1): 0.0}))
+    assert found["m_1_1"].ok and not found.ok and found["m_2_1"].problems[0].parameters == ("mu",)
+
+
 def test_asimov_data_keep_a_fitted_spread():
     """The mean data would have no spread. The mean log density gives n log(1 + (value / rms)^2)."""
     seen = np.random.default_rng(0).normal(0.1, 2.0, 50)

@@ -66,9 +66,9 @@ def constraints_of(setup: Setup, x: Array) -> tuple[Array, Array]:
     if not is_constrained.any():
         return nothing, nothing
     box = density.coordinates.box
-    is_constrained = is_constrained & (objective.derivatives(x[None]).curvature[0].diagonal() != 0)
+    is_constrained = is_constrained & (objective.structure.diagonal(objective.derivatives(x[None]).curvature)[0] != 0)
     end = climb(objective, x[None], box.holding(~is_constrained))
-    bends = end.curvature[0].diagonal()
+    bends = objective.structure.diagonal(end.curvature)[0]
     is_known = is_constrained & (bends > 0) & (np.square(end.gradient[0]) < 1e-8 * bends)
     return np.where(is_known, end.x[0], np.nan), 1 / np.sqrt(np.where(is_known, bends, np.nan))
 

@@ -14,7 +14,7 @@ from flatfit.frequentist.profile import Interval, Profile, interval_of, profile_
 from flatfit.objective.base import Array
 from flatfit.problems import InputError, listed, warn_of
 from flatfit.provenance import recorded
-from flatfit.results import Result, Table
+from flatfit.results import Deferred, Result, Table
 from flatfit.solver.diagnosis import Maximum
 from flatfit.solver.wording import problems_of
 from flatppl.executors.numpy_executor import Backend
@@ -47,8 +47,8 @@ class Fit(Result):
     logdensity: float
     #: A label for each row of `covariance` and `correlation`.
     names: tuple[str, ...]
-    covariance: Array
-    correlation: Array
+    covariance: Deferred = Deferred()  # noqa: RUF009
+    correlation: Deferred = Deferred()  # noqa: RUF009
     #: The conditional modes of the hidden draws, and their errors.
     latents: Mapping[str, Any]
     latent_errors: Mapping[str, Any]
@@ -56,6 +56,7 @@ class Fit(Result):
     codings: Mapping[str, tuple[str, ...]]
     _setup: Setup
     _maximum: Maximum
+    _flat_errors: Array
 
     @recorded
     def interval(self, name: str, level: float = 0.95) -> Interval:
@@ -130,7 +131,7 @@ class Fit(Result):
                     raise
             else:
                 return plots.data(found, ax, **figure)
-        free = np.flatnonzero(self.covariance.diagonal() != 0)
+        free = np.flatnonzero(self._flat_errors != 0)
         return plots.correlations([self.names[at] for at in free], self.correlation[np.ix_(free, free)], ax, **figure)
 
     def table(self) -> Table:
@@ -140,7 +141,7 @@ class Fit(Result):
         columns = {
             "parameter": self.names,
             "value": coordinates.reported(maximum.x, maximum.limit),
-            "error": np.sqrt(self.covariance.diagonal()),
+            "error": self._flat_errors,
             **({"note": [marks.get(label, "") for label in self.names]} if marks else {}),
         }
         verdict = "ok" if self.ok else "NOT OK"
@@ -152,7 +153,7 @@ class Fit(Result):
             "data": ("The data and the fit", self._setup.module is not None and not self.latents),
             "latents": ("The hidden draws", bool(self.latents)),
             "pulls": ("Pulls of the constrained parameters", self._has_pulls()),
-            "correlations": ("Correlations", np.count_nonzero(self.covariance.diagonal()) > 1),
+            "correlations": ("Correlations", 1 < np.count_nonzero(self._flat_errors) <= 400),
             "trace": ("The climb of the log density", not self.ok),
         }
         return {caption: partial(self.plot, kind=kind) for kind, (caption, suits) in shown.items() if suits}
@@ -164,12 +165,18 @@ class Fit(Result):
             return False
 
 
+def _correlation(covariance: Array, errors: Array) -> Array:
+    scales = np.outer(errors, errors)
+    with np.errstate(all="ignore"):
+        return np.divide(covariance, scales, out=np.eye(errors.size), where=scales != 0)
+
+
 def fit_at(setup: Setup, maximum: Maximum) -> Fit:
     coordinates = setup.coordinates
-    covariance = coordinates.model_covariance(maximum.x[None], maximum.covariance[None])[0]
+    covariance = maximum.covariance
+    if not coordinates.is_identity:
+        covariance = coordinates.model_covariance(maximum.x[None], covariance[None])[0]
     errors = np.sqrt(covariance.diagonal())
-    with np.errstate(all="ignore"):
-        correlation = covariance / np.outer(errors, errors)
     latents, latent_errors = setup.objective.latents(maximum.x, maximum.covariance)
     return Fit(
         target=setup.density.name,
@@ -178,14 +185,15 @@ def fit_at(setup: Setup, maximum: Maximum) -> Fit:
         errors=coordinates.named(errors),
         logdensity=maximum.value,
         names=coordinates.labels,
-        covariance=covariance,
-        correlation=np.where(np.outer(errors, errors) == 0, np.eye(errors.size), correlation),
+        covariance=partial(np.asarray, covariance),
+        correlation=partial(_correlation, covariance, errors),
         latents=latents,
         latent_errors=latent_errors,
         codings=dict(setup.codings),
         problems=tuple(problems_of(maximum, coordinates)),
         _setup=setup,
         _maximum=maximum,
+        _flat_errors=errors,
     )
 
 

@@ -128,7 +128,7 @@ def _asymptotic(ratio: Ratio, statistic: str, value: float) -> dict[str, Any]:
         is_discovery = statistic == "q0"
         curve = ratio.asimov_about(ratio.drawable(ratio.conditional(value))) if is_discovery else ratio.asimov
         if not is_discovery:  # the same fit to the observed data is the best start
-            curve.known = np.vstack([curve.known, ratio.observed.known[ratio.observed.known[:, ratio.index] == value]])
+            curve.suggest(ratio.observed.known[ratio.observed.known[:, ratio.index] == value])
         a = math.sqrt(curve.ratio(ratio.on_asimov(np.array([ratio.null if is_discovery else value]), curve))[0])
         ratio.check_precision(curve)
     found = asymptotic_p_values(statistic, q, a, ratio.is_bounded)

@@ -72,10 +72,14 @@ class Curve:
     def best(self) -> float:
         return float(self.known[0, self.index])
 
+    def suggest(self, points: Array) -> None:
+        """Points that are near the profile, to start from."""
+        self.known = np.vstack([self.known, points])
+
     def at(self, values: Array, tolerance: float = _FOR_HEIGHTS) -> Points:
         nearest = np.abs(values[:, None] - self.known[:, self.index]).argmin(axis=1)
         found = self.near.at(np.full(values.size, self.index), values, self.known[nearest], tolerance)
-        self.known = np.vstack([self.known, found.x[np.isfinite(found.value)]])
+        self.suggest(found.x[np.isfinite(found.value)])
         return found
 
     def ratio(self, found: Points) -> Array:

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import dataclasses
 import gc
 import json
 import math
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
@@ -21,9 +21,10 @@ from flatfit.frequentist.ratio import Ratio
 from flatfit.problems import FitError, InputError, Problem, listed, warn_of
 from flatfit.provenance import note_checksum, recorded
 from flatfit.results import Result, Table
-from flatppl import CompilationError, Module
+from flatppl import CompilationError
 from flatppl.importers.documents import JsonSource
 from flatppl.importers.patch_set import PatchSet
+from flatppl.importers.pyhf_module import Packed
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -67,7 +68,7 @@ class Scan(Result, Mapping[str, HypoTest]):
 
 @dataclass
 class _ScanJob(jobs.Job):
-    """A piece is the module of one patch."""
+    """A piece is the model of one patch. The settings go by the workspace's own names."""
 
     value: float
     statistic: str
@@ -79,34 +80,51 @@ class _ScanJob(jobs.Job):
     starts: dict[str, float] = field(default_factory=dict, compare=False)
     label = "scan"
 
-    def ratio(self, model: Module) -> Ratio:
-        setup = prepare(model, **self.choices)  # type: ignore[arg-type]
-        own, known = (
+    def piece(self, models: PatchSet, name: str) -> Packed:
+        """Only settings that name parameters need the ordinary import."""
+        if self.poi is None and not any(self.choices.values()):
+            model = models.packed(name)
+            if model.poi in model.labels.values():
+                return model
+        return Packed(models[name], {}, self.poi)
+
+    def ratio(self, model: Packed) -> Ratio:
+        setup = prepare(model.module, **self.choices)  # type: ignore[arg-type]
+        own, names = (
             setup.coordinates.own,
-            np.array([self.starts.get(label, np.nan) for label in setup.coordinates.labels]),
+            {model.labels.get(label, label): label for label in setup.coordinates.labels},
         )
+        known = np.array([self.starts.get(name, np.nan) for name in names])
         start, usable = setup.start.copy(), (own >= 0) & np.isfinite(known)
         start[own[usable]] = known[usable]
         setup = replace(setup, start=np.where(setup.box.free & setup.box.contains(start), start, setup.start))
-        return Ratio(setup, self.poi, 0.0, self.statistic == "qtilde", self.choices["bounds"], None)
+        poi = model.poi and names.get(model.poi, model.poi)
+        ratio = Ratio(setup, poi, 0.0, self.statistic == "qtilde", self.choices["bounds"], None)
+        if usable.any():
+            ratio.observed.suggest(setup.start[None])
+        return ratio
 
-    def started_from(self, model: Module) -> _ScanJob:
+    def started_from(self, model: Packed) -> _ScanJob:
         """All patches share the background, so its fit in one of them is a good start for all."""
-        with suppress(FitError, CompilationError):
+        with suppress(FitError, InputError, CompilationError):
             ratio = self.ratio(model)
             found, coordinates = ratio.settled(lambda: ratio.background), ratio.setup.coordinates
             if found.is_regular[0] and np.isfinite(found.value[0]):
-                return replace(
-                    self, starts=dict(zip(coordinates.labels, coordinates.to_model(found.x)[0].tolist(), strict=True))
-                )
+                names = [model.labels.get(label, label) for label in coordinates.labels]
+                return replace(self, starts=dict(zip(names, coordinates.to_model(found.x)[0].tolist(), strict=True)))
         return self
 
-    def __call__(self, piece: Module) -> jobs.Outcome:
+    def __call__(self, piece: Packed) -> jobs.Outcome:
+        def renamed(text: str) -> str:
+            return re.sub(r"\w+\[\d+\]", lambda match: piece.labels.get(match[0], match[0]), text)
+
         try:
             test = test_of(self.ratio(piece), self.statistic, self.value, toys_for(self.toys, self.seed, None))
+        except InputError as error:
+            raise InputError(f"{piece.module.source_name}: {renamed(str(error))}") from None
         except FitError as error:
             test = HypoTest(
-                poi=self.poi or piece.pyhf.poi or "",
+                poi=piece.poi or "",
                 value=self.value,
                 null=0.0,
                 statistic=self.statistic,
@@ -115,8 +133,9 @@ class _ScanJob(jobs.Job):
                 problems=error.problems,
                 **dict.fromkeys(("best", "observed", "p_value", "cls", "clsb", "clb"), math.nan),  # type: ignore[arg-type]
             )
+        problems = [(p.kind, [*map(renamed, p.parameters)], renamed(p.message)) for p in test.problems]
         fields = {name: item for name, item in vars(test).items() if item is not None and name[0] != "_"}
-        return fields | {"problems": json.dumps([dataclasses.astuple(problem) for problem in test.problems])}
+        return fields | {"poi": renamed(test.poi), "problems": json.dumps(problems)}
 
 
 @contextmanager
@@ -169,8 +188,8 @@ def scan(
     note_checksum("Patch set", models.digest)
     job = _ScanJob(float(value), statistic, poi, {"start": start, "fixed": fixed, "bounds": bounds}, toys, seed)
     if start is None:
-        job = job.started_from(models[next(iter(models))])
-    pieces = [jobs.Piece(name, partial(models.__getitem__, name)) for name in names]
+        job = job.started_from(job.piece(models, next(iter(models))))
+    pieces = [jobs.Piece(name, partial(job.piece, models, name)) for name in names]
     outcomes = jobs.run(job, pieces, executor, resume, None if resume is None else models.digest())
     with _old_objects_unwatched():
         tests = {piece.key: _restored(outcome) for piece, outcome in outcomes}

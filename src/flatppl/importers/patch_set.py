@@ -11,7 +11,7 @@ from flatppl.errors import suggestion
 from flatppl.importers import documents
 from flatppl.importers.documents import Document, Json, JsonSource
 from flatppl.importers.json_patch import patched
-from flatppl.importers.pyhf_module import convert
+from flatppl.importers.pyhf_module import Packed, convert, packed
 from flatppl.importers.workspace import SampleCache
 
 
@@ -61,10 +61,16 @@ class PatchSet(Mapping[str, Module]):
             raise KeyError(f"there is no patch `{name}`{suggestion(str(name), self._patches)}")
         return self._patches[name]
 
-    def __getitem__(self, name: str) -> Module:
+    def _workspace(self, name: str) -> Json:
         workspace = patched(self._background.value, self._patch(name)["patch"])
-        document = Document(f"{self._background.document.name} with the patch {name}", "pyhf")
-        return convert(Json(workspace, document), measurement=self._measurement, cache=self._cache)
+        return Json(workspace, Document(f"{self._background.document.name} with the patch {name}", "pyhf"))
+
+    def __getitem__(self, name: str) -> Module:
+        return convert(self._workspace(name), measurement=self._measurement, cache=self._cache)
+
+    def packed(self, name: str) -> Packed:
+        """The model of a patch in a form that is quicker to build, and has no names for its parameters."""
+        return packed(self._workspace(name), self._measurement, self._cache)
 
     def __contains__(self, name: object) -> bool:
         return name in self._patches

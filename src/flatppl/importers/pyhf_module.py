@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -27,6 +27,7 @@ from flatppl.importers.workspace import (
     read_workspace,
 )
 from flatppl.importers.writer import Writer, listed, literal
+from flatppl.target import flat_labels
 
 
 def from_pyhf(
@@ -53,6 +54,39 @@ def from_pyhf(
     return convert(root, context, measurement, observations == "external", auxiliary == "external")
 
 
+def _read(root: Json, measurement: str | None, cache: SampleCache | None) -> tuple[Workspace, Measurement]:
+    workspace, configs = read_workspace(root, cache), measurements_of(root)
+    if measurement is not None and measurement not in configs:
+        known = "the document is only a model" if None in configs else f"there are {quoted(map(str, configs))}"
+        raise root.error(f"no measurement is named `{measurement}`; {known}")
+    chosen = next(iter(configs)) if measurement is None else measurement
+    return workspace, read_measurement(chosen, configs[chosen], workspace.parameters)
+
+
+class Packed(NamedTuple):
+    """A workspace whose parameters are one vector. With hundreds of them, that is much quicker to build."""
+
+    module: Module
+    #: From each flat label of `module` to that of the ordinary import.
+    labels: dict[str, str]
+    poi: str | None
+
+
+def packed(root: Json, measurement: str | None, cache: SampleCache | None) -> Packed:
+    workspace, selected = _read(root, measurement, cache)
+    text, parameters = _Text(workspace, selected.parameters), selected.parameters
+    writer, vector = text.writer, text.model.parameters
+    columns = {key: [x for p in parameters.values() for x in getattr(p, key)] for key in ("init", "lo", "hi", "fixed")}
+    is_positive = [p.kind == "lumi" or p.kind in PER_BIN for p in parameters.values() for _ in p.init]
+    columns["lo"] = np.where(is_positive, np.maximum(columns["lo"], 0.0), columns["lo"]).tolist()
+    writer.define(vector, writer.call("elementof", writer.call("cartpow", "reals", str(len(is_positive)))))
+    text.write_model(read_observations(root, workspace), False)
+    writer.settings(selected.name, {"selected": True, "likelihood": text.likelihood, "parameters": {vector: columns}})
+    names = [x for name, p in parameters.items() for x in flat_labels(name, (len(p.init),) * (p.kind in PER_BIN))]
+    labels = dict(zip(flat_labels(vector, (len(names),)), names, strict=True))
+    return Packed(writer.module(root.document.name, None), labels, selected.poi)
+
+
 def convert(
     root: Json,
     context: Context | None = None,
@@ -61,19 +95,14 @@ def convert(
     external_auxdata: bool = False,
     cache: SampleCache | None = None,
 ) -> Module:
-    workspace = read_workspace(root, cache)
-    configs = measurements_of(root)
-    if measurement is not None and measurement not in configs:
-        known = "the document is only a model" if None in configs else f"there are {quoted(map(str, configs))}"
-        raise root.error(f"no measurement is named `{measurement}`; {known}")
-    chosen = next(iter(configs)) if measurement is None else measurement
-    selected = read_measurement(chosen, configs[chosen], workspace.parameters)
-    text = _Text(workspace, selected.parameters)
+    workspace, selected = _read(root, measurement, cache)
+    text, chosen = _Text(workspace, selected.parameters), selected.name
+    text.write_parameters()
     text.write_model(None if external_counts else read_observations(root, workspace), external_auxdata)
     text.write_channels()
     text.writer.section("Fit settings. No density reads them.")
     order = [channel["name"] for channel in root.value["channels"]]
-    for name, config in configs.items():
+    for name, config in measurements_of(root).items():
         with suppress(CompilationError):  # as in pyhf, only the chosen measurement has to fit the model
             other = selected if name == chosen else read_measurement(name, config, workspace.parameters)
             text.write_settings(other, name == chosen, order)
@@ -108,7 +137,7 @@ class _Text:
         )
         return self.writer.joined(scalars, vectors)
 
-    def write_model(self, counts: dict[str, np.ndarray] | None, external_auxdata: bool) -> None:
+    def write_parameters(self) -> None:
         w = self.writer
         if self.parameters:
             w.section("The parameters, in pyhf's order.")
@@ -117,6 +146,9 @@ class _Text:
                 values = self._vectors("posreals", len(parameter.init)) if parameter.kind in PER_BIN else values
                 w.define(self.bindings[name], w.call("elementof", values))
             w.define(self.model.parameters, self._joined(list(self.parameters)))
+
+    def write_model(self, counts: dict[str, np.ndarray] | None, external_auxdata: bool) -> None:
+        w = self.writer
         self.expected = self.model.expected(list(self.samples.values()))
         w.section("The observed counts.")
         for name, (_, channel) in self.channels.items():
