@@ -1,6 +1,6 @@
 """What a result was made from, so that its report can say how to repeat it.
 
-A call that gives a result is marked `@recorded`. While it runs, `bind` notes the model with its data, and every
+A call that gives a result is marked `@recorded`. While it runs, the model is noted with its data, and every
 `Result` that is made keeps that record.
 """
 
@@ -87,7 +87,9 @@ def note_checksum(label: str, checksum: Callable[[], str]) -> None:
         record.checksums = {**record.checksums, label: checksum}
 
 
-def note_model(module: Any, codings: Mapping[str, tuple[str, ...]]) -> None:
-    """The first model of a call is the user's own."""
+def note_model(module: Any, codings: Mapping[str, tuple[str, ...]], before: Any = None) -> None:
+    """The first model of a call is the user's own. `before` is the same model before its data were bound."""
     if (record := current()) is not None:
-        record.module, record.codings = record.module or module, {**codings, **record.codings}
+        record.codings = {**codings, **record.codings}
+        if record.module is None or record.module is before:
+            record.module = module

@@ -58,6 +58,23 @@ class Values(dict[str, Any]):
         return type(self), (dict(self),)
 
 
+class Deferred:
+    """A field of a result that may be given as a function, which is called when the field is first read."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self.name = name
+
+    def __set__(self, result: Result, value: Any) -> None:
+        vars(result)[self.name] = value
+
+    def __get__(self, result: Result | None, owner: type) -> Any:
+        if result is None:
+            raise AttributeError(self.name)  # which tells `dataclass` that the field has no default
+        if callable(value := vars(result)[self.name]):
+            vars(result)[self.name] = read_only(value())
+        return vars(result)[self.name]
+
+
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Result:
     """Subclasses are frozen dataclasses. Their fields are the JSON, except those whose names start with `_`."""
@@ -66,8 +83,7 @@ class Result:
     _provenance: Provenance | None = field(default_factory=current)
 
     def __post_init__(self) -> None:
-        for item in dataclasses.fields(self):
-            object.__setattr__(self, item.name, read_only(getattr(self, item.name)))
+        vars(self).update({name: read_only(value) for name, value in vars(self).items()})
 
     @property
     def ok(self) -> Any:
@@ -80,10 +96,6 @@ class Result:
     def records(self) -> Mapping[str, Any]:
         """The columns of its data frame and its CSV file."""
         return self.table().columns
-
-    def tables(self) -> list[Table]:
-        """Those of its report."""
-        return [self.table()]
 
     def plots(self) -> dict[str, Callable[..., Any]]:
         """Those of its report, by caption. Each takes `path=`, and may raise `InputError` to say why it has none."""

@@ -1,6 +1,7 @@
 """Each command against a closed form or an independent fit, with its output and its exit status."""
 
 import csv
+import html
 import json
 import math
 
@@ -124,7 +125,12 @@ def test_toys_resume_and_run_on_a_scheduler(flatfit_, file, tmp_path):
 
 def test_impacts_keep_names_as_text_in_csv(flatfit_, file, tmp_path):
     model = file("w.json", json.dumps(workspace("=1+1")))
-    shifts = result_of(flatfit_("impacts", model, "--json", "--csv", tmp_path / "i.csv")).shifts
+    files = "--csv", tmp_path / "i.csv", "--plot", tmp_path / "i.svg", "--report", tmp_path / "i.html"
+    shifts = result_of(flatfit_("impacts", model, "--json", *files)).shifts
+    assert "=1+1" in (tmp_path / "i.svg").read_text()
+    page = html.unescape((tmp_path / "i.html").read_text())
+    assert flatfit_("convert", model).out in page
+    assert f"flatfit impacts {model} --json" in page
     assert list(shifts) == ["=1+1"]
     row = list(csv.reader((tmp_path / "i.csv").read_text().splitlines()))[1]
     assert row[0] == "'=1+1"

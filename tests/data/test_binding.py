@@ -95,6 +95,7 @@ def test_a_missing_value_names_its_column_and_row(make, name, column):
         ({"x": np.ma.array([1.0, 2, 3], mask=[0, 0, 1])}, "row 3: there is no value"),
         ({"x": [1, 2j, 3]}, "row 2: 2j is not a real number"),
         ({"x": np.arange(3).astype("datetime64[D]")}, "dates or times"),
+        ({"x": [1, 10**400, 3]}, "row 2: 10* is too large"),
         ({"x": [1, {}, 3]}, "row 2: {} is not a number"),
         ({"x": [], "k": [], "group": []}, "the size that the data, column `x` gives: 0 is not in posintegers"),
         ({"group": [1, "b", 2]}, 'row 2: "b" is not a number'),
@@ -148,6 +149,22 @@ def test_a_matrix_from_a_file(tmp_path, text, named):
     (tmp_path / "m.txt").write_text(text)
     model = "n = external(posintegers)\np = external(posintegers)\nX = external(cartpow(reals, [n, p]))"
     assert constants(model, f"{named}{tmp_path}/m.txt", "X") == [[[1, 2], [3, 4], [5, 6]]]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("1,NA\n3,4\n5,6\n", 'row 1: "NA" is not a number'),
+        ("1,oops\n3,4\n5,6\n", 'row 1: "oops" is not a number'),
+        ("1,2\n3,4,5\n5,6,7\n7,8,9\n", "row 1: the cell is empty"),
+        ("0,1\n3.5,4\n5,6\n", "row 1: this could be data, or the column numbers"),
+        (",0,1\n0,4.5,2\n1,6,3\n", "row 1: this could be data, or the column numbers"),
+    ],
+)
+def test_a_first_row_is_not_lost_as_a_header_nor_a_header_read_as_data(tmp_path, text, message):
+    (tmp_path / "m.csv").write_text(text)
+    with pytest.raises(InputError, match=message):
+        constants("n = external(posintegers)\nX = external(cartpow(reals, [n, 2]))", tmp_path / "m.csv")
 
 
 def test_bare_arrays_are_named_by_the_caller_or_by_their_file(tmp_path):

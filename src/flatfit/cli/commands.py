@@ -11,6 +11,7 @@ from typer import Argument, Option
 import flatfit
 from flatfit.cli.options import (
     Choices,
+    Hidden,
     Inputs,
     Integrate,
     Json,
@@ -41,7 +42,6 @@ app = typer.Typer(
 )
 Value = Annotated[float, Option(metavar="X", help="The value of the parameter of interest to test.")]
 Null = Annotated[float, Option(metavar="X", help="Its value with no signal.")]
-Hidden = Annotated[Integrate, Option(help="How hidden draws are integrated out.")]  # type: ignore[valid-type]
 PosteriorMethod = choice("auto", "laplace", "grid", "importance", "nested", "nuts")
 EvidenceMethod = choice("auto", "laplace", "quadrature", "importance", "nested", "bridge")
 
@@ -54,7 +54,7 @@ def _run(inputs: Inputs, outputs: Outputs, work: Callable[..., Any], resume: str
     from flatfit.cli.output import deliver, files_read
 
     shared = inputs.keywords()
-    read = files_read(shared["model"], inputs.model, *(inputs.data or ()))
+    read = files_read(shared["model"], inputs.model, inputs.data or ())
     deliver(outputs, read, lambda: work(shared.pop("model"), **shared, **options), resume)
 
 
@@ -140,7 +140,7 @@ def evidence(
 ) -> None:
     """The log evidence, with its error."""
     work, options = (flatfit.laplace, {}) if method == "laplace" else (flatfit.evidence, {"method": str(method)})
-    _run(inputs, outputs, work, seed=seed, integrate=str(integrate), **options)  # type: ignore[arg-type]
+    _run(inputs, outputs, work, seed=seed, integrate=str(integrate), **options)
 
 
 @command

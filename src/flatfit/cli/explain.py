@@ -24,8 +24,8 @@ def _summaries(programs: Programs) -> str:
         return "none: each evaluation reads all the data, which do not reduce to sums or to repeated rows."
     return (
         f"sums and repeated rows of the data are taken once, which leaves {max(after, 1) / before:.2g} of the "
-        f"arithmetic. The largest array has {_longest(programs.total, programs.theta):,} elements, "
-        f"and would have {_longest(plain, programs.theta):,}."
+        f"arithmetic. The length of the longest array falls from {_longest(plain, programs.theta):,} "
+        f"to {_longest(programs.total, programs.theta):,}."
     )
 
 

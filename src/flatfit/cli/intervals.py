@@ -50,7 +50,7 @@ def profiled(fit: Fit, names: Sequence[str], level: float, points: int | None) -
     module = fit.provenance.module
     if not names and (poi := settings(module).poi):
         names = [shown_names(module).get(poi, poi)]
-    free = [label for label, variance in zip(fit.names, fit.covariance.diagonal(), strict=True) if variance != 0]
+    free = [label for label, error in zip(fit.names, fit.table().columns["error"], strict=True) if error != 0]
     labels = [label for name in names for label in [x for x in free if x.startswith(f"{name}[")] or [name]] or free
     if points and len(labels) != 1:
         raise InputError(f"--points is for one parameter; name one of {listed(labels)}")

@@ -31,6 +31,7 @@ def choice(*words: str) -> Any:
 
 
 Integrate, Backend = choice("auto", "laplace", "quadrature"), choice("numpy", "jax")
+Hidden = Annotated[Integrate, Option(help="How hidden draws are integrated out.")]
 Statistic = choice("qtilde", "q", "q0", "t")
 
 
@@ -113,7 +114,7 @@ class Inputs(Choices, _Files):
 
 @dataclass(kw_only=True)
 class Latents:
-    integrate: Annotated[Integrate, Option(help="How hidden draws are integrated out.")] = Integrate.auto  # type: ignore[valid-type]
+    integrate: Hidden = Integrate.auto
     reml: Annotated[bool, Option("--reml", help="Restricted maximum likelihood.")] = False
 
     def keywords(self) -> dict[str, Any]:
@@ -145,7 +146,7 @@ class Outputs:
 def with_groups(command: Callable[..., Any]) -> Callable[..., Any]:
     """Shows Typer the fields of each dataclass argument as options of the command itself."""
     own = inspect.signature(command).parameters
-    groups = {name: p.annotation for name, p in own.items() if dataclasses.is_dataclass(p.annotation)}
+    groups: dict[str, Any] = {name: p.annotation for name, p in own.items() if dataclasses.is_dataclass(p.annotation)}
 
     def call(**given: Any) -> Any:
         for name, group in groups.items():

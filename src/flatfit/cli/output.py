@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import numpy as np
 
 from flatfit.cli.options import Outputs
+from flatfit.data import is_imported
 from flatfit.display.files import require_writable, write_whole
 from flatfit.display.tables import as_csv, as_text, printable
 from flatfit.problems import FitError, InputError
@@ -29,10 +30,10 @@ def _loaded_files(unit: Unit) -> Iterator[str]:
         yield from (str(loaded.place), *_loaded_files(loaded))
 
 
-def files_read(module: Module, *named: str | None) -> list[str]:
-    """The files that a model loads, and those that were named for it as FILE or NAME=FILE."""
-    paths = [path for item in filter(None, named) for path in (item, item.partition("=")[2])]
-    return [*paths, *_loaded_files(unit_of(module))]
+def files_read(module: Module, model: str, data: Iterable[str]) -> list[str]:
+    """The model's file, those that it loads, and those named as FILE or NAME=FILE."""
+    loaded = () if is_imported(model) else _loaded_files(unit_of(module))  # an import is slow to parse, and loads none
+    return [model, *loaded, *(path for item in data for path in (item, item.partition("=")[2]))]
 
 
 def require_new(outputs: Iterable[str | None], inputs: Iterable[str | None]) -> None:

@@ -25,8 +25,12 @@ def is_imported(path: str) -> bool:
 
 def read_model(model: flatppl.Module | str | os.PathLike[str], measurement: str | None = None) -> flatppl.Module:
     """A module, or the one in a FlatPPL file, folder or bundle, or in a pyhf or HS3 file with that `measurement`."""
-    if isinstance(model, flatppl.Module):
-        return model
+    module = model if isinstance(model, flatppl.Module) else _from_file(model, measurement)
+    note_model(module, {})
+    return module
+
+
+def _from_file(model: str | os.PathLike[str], measurement: str | None) -> flatppl.Module:
     name = os.fspath(model)
     if not os.path.exists(name) and "://" not in name:
         if "\n" in name:
@@ -60,5 +64,5 @@ def bind(
         required = binder.externals_behind([node] if node else [])
         values, coded = binder.check({} if data is None else data, required, codings)
         bound = Bound(rebound(module, values) if values else module, coded)
-    note_model(*bound)
+    note_model(*bound, before=module)
     return bound

@@ -5,7 +5,6 @@ from __future__ import annotations
 import re
 import unicodedata
 from collections.abc import Iterable, Sequence
-from decimal import Decimal
 from numbers import Number
 from typing import Any, NamedTuple
 
@@ -115,11 +114,16 @@ def _from_objects(column: Column, array: Any, kind: Kind, has_zero: bool) -> Any
         is_number = np.reshape([isinstance(item, Number | np.bool_) for item in items], array.shape)
         column.refuse(~is_number & ~is_text, array, "{} is not a number")
         if is_number.all():
-            numbers = np.array([float(item) if isinstance(item, Decimal) else item for item in items])
-            return (numbers.astype(float) if numbers.dtype == object else numbers).reshape(array.shape)
+            numbers = np.array(items)
+            if numbers.dtype == object:  # decimals, fractions, or integers past 64 bits
+                column.refuse(
+                    np.reshape([abs(item) > 2**1023 for item in items], array.shape), array, "{} is too large"
+                )
+                numbers = numbers.astype(float)
+            return numbers.reshape(array.shape)
     if array.ndim > 1:
         column.refuse(is_text, array, "{} is text, not a number")
-    # A fourth decimal keeps a number such as 1.234 from looking like one with a mark between thousands.
+    # More decimals keep a number such as 1.234 from looking like one with a mark between thousands.
     cells = [
         item if isinstance(item, str) else f"{item:.17e}" if isinstance(item, float) else str(item) for item in items
     ]

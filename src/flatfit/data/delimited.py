@@ -7,7 +7,7 @@ import io
 import operator
 import re
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from functools import cache, reduce
 from itertools import chain
 from typing import NamedTuple
@@ -22,7 +22,8 @@ from flatfit.problems import InputError
 _SEPARATORS = (",", ";", "\t", "|", " ")
 #: The header is looked for in this many lines, and each is compared with a few that follow it.
 _TOP_LINES, _FOLLOWING = 200, 20
-_NUMBER = re.compile(r"[-+\N{MINUS SIGN}]?[.,]?\d[\d.,]*([eEdD][-+]?\d+)?")
+#: A number, or the mark of a missing one.
+_VALUE = re.compile(r"[-+\N{MINUS SIGN}]?([.,]?\d[\d.,]*([eEdD][-+]?\d+)?|[iI]nf)|NA|(?i:nan|#?n/a)")
 #: "#1" may be a label and "#N/A" is a missing value, so a comment needs its space.
 _COMMENT = r"(?m)^#(?: .*)?$"
 _SUMMARY = re.compile(r"(?i)(grand |sub)?totals?:?|sum:?|summe|gesamt|mean|average")
@@ -42,30 +43,52 @@ def _fields(line: str, separator: str) -> list[str]:
     return [field.strip() for field in next(csv.reader([spaced], delimiter=separator, skipinitialspace=True), [])]
 
 
-def _layout(lines: list[str], wanted: Collection[str]) -> _Layout | None:
+def _is_data(row: list[str]) -> bool:
+    return all(_VALUE.fullmatch(field) for field in row if field)
+
+
+def _layouts(lines: list[str], separator: str, keys: set[str]) -> Iterator[tuple[tuple[int, ...], _Layout]]:
+    """For each line that could begin the table, how well it does so, and the table."""
+    split = [(at, _fields(line.removeprefix("# "), separator)) for at, line in enumerate(lines)]
+    rows = [(at, row, lines[at].startswith("# ")) for at, row in split if any(row)]
+    first_data = next((at for at, row, is_comment in rows if _is_data(row) and not is_comment), len(lines))
+    for place, (at, row, is_comment) in enumerate(rows[:_TOP_LINES]):
+        below = [row for _, row, is_comment in rows[place + 1 : place + 1 + _FOLLOWING] if not is_comment]
+        width = Counter(map(len, below or [row])).most_common(1)[0][0]
+        has_spare_separator = width == len(row) + 1 and not any(other[-1] for other in below if len(other) == width)
+        fits, is_full = width == len(row) or has_spare_separator, 2 * sum(map(bool, row)) > len(row)
+        splits = len(row) > 1 and (separator != " " or any(map(_VALUE.fullmatch, chain(row, *below))))
+        named = len(keys.intersection(map(name_key, row)))
+        # The last entry settles that "1,5;2,5" is split at its semicolon.
+        score = (named, fits, is_full, not is_comment, -at, splits, separator in ";\t")
+        size = width if fits else len(row)
+        # Without a wanted name to show the header, no line of numbers is passed over.
+        if not named and (first_data <= at or any(map(_VALUE.fullmatch, row))):
+            yield score, _Layout(separator, min(at, first_data), [], size)
+        else:
+            yield score, _Layout(separator, at + 1, row, size)
+        if len(below) == _FOLLOWING and all(map(_is_data, [row, *below])):
+            return
+
+
+def _layout(lines: list[str], wanted: Collection[str], source: str) -> _Layout:
     """The line with the most wanted names is the header. Among equals, it is the first that is as wide as the next."""
     keys = {name_key(name) for name in wanted}
-    best, best_score = None, ()
-    for separator in _SEPARATORS:
-        rows = [(at, _fields(line.removeprefix("# "), separator)) for at, line in enumerate(lines)]
-        rows = [(at, row) for at, row in rows if any(row)]
-        for place, (at, row) in enumerate(rows[:_TOP_LINES]):
-            below = [row for at, row in rows[place + 1 : place + 1 + _FOLLOWING] if not lines[at].startswith("# ")]
-            width = Counter(map(len, below or [row])).most_common(1)[0][0]
-            named = len(keys.intersection(map(name_key, row)))
-            is_data = all(_NUMBER.fullmatch(field) for field in row if field)
-            fits = width == len(row) or (width == len(row) + 1 and not any(r[-1] for r in below if len(r) == width))
-            is_full = 2 * sum(map(bool, row)) > len(row)
-            splits = len(row) > 1 and (separator != " " or is_data or any(map(_NUMBER.fullmatch, chain(*below))))
-            # "1,5;2,5" is split by its semicolon.
-            score = (named, fits, is_full, not lines[at].startswith("# "), -at, splits, separator in ";\t")
-            if score > best_score:
-                size = max(width, len(row)) if fits else len(row)
-                best_score, best = score, _Layout(separator, at + (not is_data), [] if is_data else row, size)
-            if is_data and named == 0 and fits and len(below) == _FOLLOWING and best_score[0]:
-                break
-    # In one column, a comma is part of a number.
-    return best._replace(separator="\t") if best and best.width == 1 else best
+    try:
+        found = [pair for separator in _SEPARATORS for pair in _layouts(lines, separator, keys)]
+    except csv.Error as error:
+        raise InputError(f"{source} is not a table of text: {error}") from None
+    if not found:
+        raise InputError(f"{source} is empty")
+    best = max(found, key=operator.itemgetter(0))[1]
+    first, *rest = lines[best.top : best.top + _FOLLOWING] or [""]
+    counts = [str(number) for number in range(best.width)]
+    if not best.names and _fields(first, best.separator) in (counts, ["", *counts[:-1]]) and "." in "".join(rest):
+        raise InputError(
+            f"{source}, row {best.top + 1}: this could be data, or the column numbers that pandas writes as a header; "
+            "remove the row, or add a header of names above it"
+        )
+    return best._replace(separator="\t") if best.width == 1 else best  # in one column, a comma is part of a number
 
 
 def _irregular_rows(body: str, layout: _Layout, source: str) -> pl.DataFrame:
@@ -121,12 +144,7 @@ def read_delimited(text: str, source: str, wanted: Collection[str]) -> list[Colu
     if "\r" in text:
         text = text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
     lines = text.split("\n", _TOP_LINES + _FOLLOWING)
-    try:
-        layout = _layout([line.replace("\0", "") for line in lines[: _TOP_LINES + _FOLLOWING]], wanted)
-    except csv.Error as error:
-        raise InputError(f"{source} is not a table of text: {error}") from None
-    if layout is None:
-        raise InputError(f"{source} is empty")
+    layout = _layout([line.replace("\0", "") for line in lines[: _TOP_LINES + _FOLLOWING]], wanted, source)
     frame = _rows(text[sum(map(len, lines[: layout.top])) + layout.top :], layout, source)
     is_filled = _is_filled(frame.to_series())
     if not is_filled.all():
@@ -149,6 +167,6 @@ def read_delimited(text: str, source: str, wanted: Collection[str]) -> list[Colu
     names = layout.names + [""] * (layout.width - len(layout.names))
     kept = [(name, cells) for name, cells in zip(names, frame, strict=True) if name or _is_filled(cells).any()]
     # With one column, an empty cell is written just as a blank row is.
-    skips = np.flatnonzero(np.diff(rows, prepend=layout.top) > 1) if len(kept) == 1 else ()
-    gap = layout.top + int(skips[0]) + 1 if len(skips) else None
+    skips = np.flatnonzero(np.diff(rows, prepend=layout.top) > 1)
+    gap = layout.top + int(skips[0]) + 1 if skips.size and len(kept) == 1 else None
     return [Column(name, source, cells, rows, decimal_mark, gap) for name, cells in kept]

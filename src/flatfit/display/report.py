@@ -84,22 +84,16 @@ def write_report(result: Result, path: str | os.PathLike[str]) -> None:
     pages = jinja2.Environment(
         loader=jinja2.PackageLoader("flatfit.display"), autoescape=True, undefined=jinja2.StrictUndefined
     )
-    module, tables = result.provenance.module, result.tables()
+    module, table = result.provenance.module, result.table()
     source = "" if module is None else module.source
     page = pages.get_template("report.html").render(
-        title=tables[0].title,
+        title=table.title,
         ok=bool(np.all(result.ok)),
         problems=result.problems,
-        tables=[
-            {
-                "title": table.title,
-                "names": list(table.columns),
-                "is_text": text_columns(table),
-                "rows": cells(table, _MOST_ROWS),
-                "notes": table.notes if number else notes_of(result, table),
-            }
-            for number, table in enumerate(tables)
-        ],
+        names=list(table.columns),
+        is_text=text_columns(table),
+        rows=cells(table, _MOST_ROWS),
+        notes=notes_of(result, table),
         pictures=list(_pictures(result)),
         source=source[:_MOST_SOURCE_CHARACTERS],
         left_out=max(0, len(source) - _MOST_SOURCE_CHARACTERS),
