@@ -194,3 +194,10 @@ def test_both_forms_of_a_hierarchy_have_the_same_posterior():
     effect = scaled.draws["mu"] + scaled.draws["tau"] * scaled.draws["z"][:, 5]
     for one, other in ((centred.draws["z"][:, 5], effect), (centred.draws["tau"], scaled.draws["tau"])):
         assert stats.ks_2samp(one, other).statistic < 1.95 / math.sqrt(1000)
+
+
+def test_nuts_enters_a_centred_funnel_by_decentring_it():
+    result = flatfit.posterior(model("centred_funnel"), "target", method="nuts", ess=1000)
+    evidence, nested = result.evidence(), flatfit.posterior(model("centred_funnel"), "target")
+    assert abs(evidence.log_evidence - CASES["centred_funnel"].log_evidence) <= evidence.error
+    assert stats.ks_2samp(result.draws["tau"], nested.draws["tau"]).statistic < 1.95 * math.sqrt(1 / 1000 + 1 / 2000)

@@ -40,8 +40,8 @@ def _parameter_nodes(module: Module, density: ModelDensity) -> dict[graph.Node, 
             for kernel in (arg for arg in node.args if isinstance(arg, graph.Function)):
                 pairs = zip(kernel.inputs, kernel.body.inputs, strict=True)
                 named |= {name: cut for name, inner in pairs if (cut := getattr(inner, "stands_for", None))}
-    plain, pairs = evaluator_of(module), [(named[name], x) for name, x in position.fields.items() if name in named]
-    return {node: value for node, value in pairs if _shapes(plain.try_to(node)) == _shapes(value)}
+    plain, values = evaluator_of(module), [(named[name], x) for name, x in position.fields.items() if name in named]
+    return {node: value for node, value in values if _shapes(plain.try_to(node)) == _shapes(value)}
 
 
 def _shapes(value: Value | None) -> list[P.Shape]:

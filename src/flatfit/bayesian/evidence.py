@@ -14,8 +14,8 @@ from flatfit.bayesian.draws import Draws, bridge
 from flatfit.bayesian.free import FreeDensity
 from flatfit.bayesian.hidden import free_density
 from flatfit.bayesian.modes import Landscape
-from flatfit.bayesian.nested import survey
 from flatfit.bayesian.routes import Routes
+from flatfit.bayesian.survey import survey
 from flatfit.bayesian.weights import generator
 from flatfit.problems import FitError, InputError, Problem, require_choice, warn_of
 from flatfit.provenance import recorded

@@ -130,7 +130,7 @@ def volume_of(coordinates: Coordinates) -> tuple[P.Node, P.Node]:
     """The variable for the box coordinates, and the log Jacobian from them to the model's values."""
     if isinstance(coordinates, ModelCoordinates):
         return coordinates.theta, coordinates.log_volume
-    return P.variable("theta", coordinates.box.low.shape), P.constant(0.0)
+    return coordinates.theta, P.constant(0.0)
 
 
 def _jacobian_objective(coordinates: Coordinates, box: Box) -> Objective:

@@ -56,7 +56,7 @@ class Marginal(Result):
 
     def table(self) -> Table:
         title = f"Marginal density of {self.name}: mean {self.mean:.6g}, sd {self.sd:.6g}"
-        return Table(title, {"point": self.points, "density": self.density})  # type: ignore[dict-item]
+        return Table(title, {"point": self.points, "density": self.density})
 
     def plot(self, ax: Any = None, *, width: float | None = None, path: Destination = None) -> Any:
         from flatfit.display.bayesian_plots import Curve, approximations
@@ -161,7 +161,7 @@ def _in_model_coordinates(setup: Setup) -> tuple[Setup, list[str]]:
 def _requested(points: Points, density: FreeDensity, labels: list[str]) -> list[Array | int | None]:
     """For each axis: its points, their number, or nothing."""
     if not isinstance(points, Mapping):
-        if np.ndim(points) and len(labels) > 1:
+        if points is not None and np.ndim(points) and len(labels) > 1:
             raise InputError("with several parameters, `points` is a count or a dict of counts or values by name")
         points = dict.fromkeys(labels, points)
     found: dict[str, Array | int | None] = dict.fromkeys(labels)
@@ -169,7 +169,7 @@ def _requested(points: Points, density: FreeDensity, labels: list[str]) -> list[
         named = [density.coordinates.labels[at] for at in density.coordinates.elements(name, "`points`").flat]
         if not (named := [label for label in named if label in found]):
             raise InputError(f"`points` names `{name}`, which is no axis of the grid; those are {listed(labels)}")
-        if np.ndim(given):
+        if given is not None and np.ndim(given):
             given = np.asarray(given)
             is_valid = given.ndim == 1 and given.size > 1 and given.dtype.kind in "iuf" and np.isfinite(given).all()
             if not is_valid or not (np.diff(given) > 0).all():
@@ -210,7 +210,11 @@ def _lattices(
     lattice = Lattice.of(density, axes)
     apart = abs(lattice.log_total - exact.log_total)
     # A finer grid than ours, over our range, is the better judge of its own error.
-    is_finer = count > exact.masses.size and apart <= error and not any(np.ndim(request) for request in requests)
+    is_finer = (
+        count > exact.masses.size
+        and apart <= error
+        and not any(isinstance(request, np.ndarray) for request in requests)
+    )
     own = float(lattice.roughness.max()) + 4 * _TAIL * len(axes) if is_finer else math.inf
     return lattice, exact, min(apart + error, own)
 

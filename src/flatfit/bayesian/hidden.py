@@ -64,7 +64,8 @@ def _joint(setup: Setup) -> Setup | None:
     columns = (
         np.concatenate([column, nothing]) for column in (choices.start, choices.fixed, choices.low, choices.high)
     )
-    return replace(placed(joint, Choices(*columns)), module=setup.module, codings=setup.codings)
+    start, fixed, low, high = columns
+    return replace(placed(joint, Choices(start, fixed, low, high)), module=setup.module, codings=setup.codings)
 
 
 def free_density(setup: Setup, search: bool | None, may_join: bool = False) -> FreeDensity:

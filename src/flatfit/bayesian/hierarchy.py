@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -29,6 +30,16 @@ class Hierarchy:
     is_scaled: bool
     #: Of the latents' free coordinates. Its data are all box coordinates, of which it reads the others.
     objective: StagedObjective
+
+
+def coordinates_read(outputs: Sequence[Node], theta: Node) -> Array:
+    """A mask of the elements of `theta` that `outputs` may depend on."""
+    is_read = np.full(theta.size, theta in outputs)
+    for node in P.dependents(outputs, [theta]):
+        if theta in node.args:
+            source = P.gathered(node)
+            is_read[slice(None) if source is None else source[1].value] = True
+    return is_read
 
 
 def _interactions(outputs: list[Node], variables: list[Node]) -> set[tuple[int, int]]:

@@ -163,7 +163,7 @@ class Laplace(Result):
         ]
         title = f"Laplace approximation of {self.target} in {self.coordinates} coordinates: "
         rounded = {error: error} | ({"mode": error} if self.coordinates == "model" else {})
-        return Table(title + ("ok" if self.ok else "NOT OK"), columns, rounded, notes)  # type: ignore[arg-type]
+        return Table(title + ("ok" if self.ok else "NOT OK"), columns, rounded, notes)
 
     def plot(
         self,

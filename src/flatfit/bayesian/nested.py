@@ -7,7 +7,6 @@ that proposal is an unbiased estimate of the marginal one, so the weights correc
 from __future__ import annotations
 
 import math
-from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -17,15 +16,11 @@ from flatfit.bayesian.hierarchy import Hierarchy, hierarchy_of
 from flatfit.bayesian.importance import BUDGET, Integrand
 from flatfit.bayesian.mixture import log_student, student_draws
 from flatfit.bayesian.modes import (
-    Landscape,
     Mode,
-    improper,
-    landscape_of,
     nearest_mode,
     probed,
     root_of,
     tails,
-    with_tails,
 )
 from flatfit.objective.base import Array, Box
 from flatfit.objective.structure import DENSE, cholesky
@@ -143,19 +138,3 @@ def nested_of(density: FreeDensity, modes: list[Mode]) -> Nested | None:
     hierarchy = hierarchy_of(density)
     is_staged = hierarchy is not None and not hierarchy.objective.programs.derivatives.left_to_jax
     return Nested(density, hierarchy, modes) if hierarchy and is_staged else None
-
-
-def survey(density: FreeDensity, search: bool | None) -> Landscape:
-    """The landscape for drawing. A hierarchy's joint mode is far from its mass, or missing, so it is not sought."""
-    hierarchy, found = hierarchy_of(density), None
-    if hierarchy is not None and not search and (hierarchy.is_centred or hierarchy.is_scaled):
-        start = Mode(density.from_box(density.with_jacobian().start), np.eye(density.size), 0.0)
-        nested = nested_of(density, [start])
-        if nested is not None and (mode := nested.scanned()) is not None:
-            found = with_tails(density, Landscape([mode], has_mode=False))
-    found = found or landscape_of(density, search, is_rough=True)
-    if hierarchy is not None and hierarchy.is_centred and found.improper is None:
-        nested = nested_of(density, found.modes)
-        if nested is not None and (labels := nested.endless()):
-            return replace(found, improper=improper(labels))
-    return found

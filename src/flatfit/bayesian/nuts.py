@@ -14,6 +14,7 @@ from blackjax.adaptation.step_size import dual_averaging_adaptation
 from blackjax.mcmc import nuts
 
 from flatfit.bayesian.chains import chain_size, r_hat
+from flatfit.bayesian.decentring import Decentring, box_program
 from flatfit.bayesian.free import FreeDensity, volume_of
 from flatfit.bayesian.modes import Mode, root_of
 from flatfit.bayesian.weights import bulk
@@ -23,7 +24,6 @@ from flatfit.objective.density import kept_with
 from flatfit.objective.staged import StagedObjective
 from flatfit.objective.traced import FunctionObjective
 from flatppl import program as P
-from flatppl.charts import Chart
 from flatppl.executors.jax_executor import tracer
 from flatppl.executors.numpy_executor import core_count
 
@@ -45,18 +45,21 @@ class Chains:
     r_hat: Array
     sizes: Array
 
+    @classmethod
+    def of(cls, points: Array, is_divergent: Array) -> Chains:
+        trimmed = bulk(points.reshape(-1, points.shape[2])).reshape(points.shape)
+        return cls(points, is_divergent, r_hat(points), chain_size(trimmed))
 
-def _traced(density: FreeDensity) -> Callable[[Any], Any]:
-    setup, (theta, volume) = density.setup, volume_of(density.coordinates)
-    u, objective = P.variable("u", (density.size,)), setup.objective
-    inside, log_slope = Chart(u.shape, density.ends.low, density.ends.high).to_box(u)
-    x = P.where(setup.box.free, P.take(inside, np.maximum(np.cumsum(setup.box.free) - 1, 0)), setup.start)
+
+def _traced(density: FreeDensity, frame: Decentring) -> Callable[[Any], Any]:
+    objective, (theta, volume) = density.setup.objective, volume_of(density.coordinates)
+    x, log_slope = box_program(density, frame.u)
     if isinstance(objective, StagedObjective):
-        (total,) = P.substitute([objective.programs.total + volume], {theta: x if not setup.box.free.all() else inside})
-        run = tracer([u], [total + log_slope], "float64")
-        return lambda u: run(u)[0]
+        (total,) = P.substitute([objective.programs.total + volume], {theta: x})
+        run = tracer([frame.w], [total + log_slope + frame.log_jacobian], "float64")
+        return lambda w: run(w)[0]
     assert isinstance(objective, FunctionObjective)
-    place, function = tracer([u], [x, log_slope], "float64"), objective.function
+    place, function = tracer([frame.w], [x, log_slope], "float64"), objective.function
 
     def log_density(u: Any) -> Any:
         x, log_slope = place(u)
@@ -110,23 +113,25 @@ def _refitted(metric: Mode, points: Array) -> Mode:
 
 class _Run:
     def __init__(self, density: FreeDensity, metric: Mode, rng: np.random.Generator, advance: Callable) -> None:
-        box, setup = density.setup.box, density.setup
-        key = ("nuts", *(array.tobytes() for array in (box.low, box.high, box.free, setup.start[~box.free])))
-        self.block = kept_with(setup.density, key, lambda: _block_of(_traced(density)))
-        self.metric, self.rng, self.advance, self.gradients = metric, rng, advance, 0
+        box, setup, self.frame = density.setup.box, density.setup, Decentring(density, metric)
+        settings = box.low, box.high, box.free, setup.start[~box.free], self.frame.places
+        key = ("nuts", *(array.tobytes() for array in settings))
+        self.block = kept_with(setup.density, key, lambda: _block_of(_traced(density, self.frame)))
+        self.metric, self.rng, self.advance, self.gradients = self.frame.start, rng, advance, 0
         self.steps = np.full(CHAINS, 0.5 / density.size**0.25)
         # Starts that are spread out let R-hat see chains that do not meet.
         shrunk = 0.5 ** np.arange(30)[:, None, None] * rng.standard_normal((CHAINS, density.size))
         tried = metric.centre + shrunk @ metric.root.T
         values = density.values(tried.reshape(-1, density.size)).reshape(-1, CHAINS)
-        self.u = tried[(values > values[-1] - 2 * density.size - 10).argmax(axis=0), np.arange(CHAINS)]
+        starts = tried[(values > values[-1] - 2 * density.size - 10).argmax(axis=0), np.arange(CHAINS)]
+        self.w = self.frame.from_free(starts)
 
     def blocks(self, count: int, acceptance: float | None = None) -> tuple[Array, Array]:
-        """The points, and which transitions diverged. With an `acceptance` rate, the step sizes adapt to it."""
+        """The points in the frame's coordinates, and which transitions diverged. With an `acceptance` rate, the step sizes adapt to it."""
         metric, seeds = self.metric, self.rng.integers(2**31, size=(CHAINS, count))
 
         def chain(index: int) -> list[Array]:
-            v, parts = metric.whitened(self.u[index]), []
+            v, parts = metric.whitened(self.w[index]), []
             for seed in seeds[index]:
                 with jax.enable_x64(True):
                     settings = self.steps[index], acceptance or 0.0, acceptance is not None
@@ -144,8 +149,16 @@ class _Run:
             results = list((pool.map if self.gradients else map)(chain, range(CHAINS)))
         v, is_divergent, gradients = map(np.array, zip(*results, strict=True))
         points = metric.centre + v @ metric.root.T
-        self.u, self.gradients = points[:, -1], self.gradients + int(gradients.sum())
+        self.w, self.gradients = points[:, -1], self.gradients + int(gradients.sum())
         return points, is_divergent
+
+    def warm_up(self) -> Mode:
+        """Fits the metric, and gives the centre and the widths that the chains have seen, in free coordinates."""
+        for window in _WINDOWS[:-1]:
+            points = self.blocks(window, _ACCEPTANCE[0])[0][:, _BLOCK // 4 :].reshape(-1, self.w.shape[1])
+            self.metric = _refitted(self.metric, points)
+        u = self.frame.to_free(points)
+        return Mode(u.mean(axis=0), np.diag(u.std(axis=0)), 0.0)
 
 
 def run_chains(density: FreeDensity, start: Mode, wanted: float, rng: np.random.Generator) -> Chains:
@@ -153,22 +166,19 @@ def run_chains(density: FreeDensity, start: Mode, wanted: float, rng: np.random.
     first = max(5, int(np.ceil(wanted / CHAINS / _BLOCK)))
     with progress("NUTS", CHAINS * _BLOCK * (sum(_WINDOWS) + first)) as advance:
         run = _Run(density, start, rng, advance)
-        for window in _WINDOWS[:-1]:
-            points, _ = run.blocks(window, _ACCEPTANCE[0])
-            run.metric = _refitted(run.metric, points[:, _BLOCK // 4 :].reshape(-1, density.size))
+        seen = run.warm_up()
+        if not np.array_equal(Decentring(density, seen).places, run.frame.places):  # the start misjudged the scales
+            run = _Run(density, seen, rng, advance)
+            run.warm_up()
         for acceptance in _ACCEPTANCE:
             run.blocks(_WINDOWS[-1], acceptance)
             run.steps[:] = np.median(run.steps)
             points, is_divergent = run.blocks(first)
             while True:
-                found = Chains(
-                    points,
-                    is_divergent,
-                    r_hat(points),
-                    chain_size(bulk(points.reshape(-1, density.size)).reshape(points.shape)),
-                )
+                found = Chains.of(run.frame.to_free(points), is_divergent)
                 is_spent = points[..., 0].size >= _MOST_DRAWS * wanted or run.gradients > _MOST_GRADIENTS * wanted
-                if is_divergent.any() or is_spent or (found.sizes.min() >= wanted and found.r_hat.max() <= WORST_R_HAT):
+                may_retry = is_divergent.any() and acceptance < _ACCEPTANCE[-1]
+                if may_retry or is_spent or (found.sizes.min() >= wanted and found.r_hat.max() <= WORST_R_HAT):
                     break
                 more = np.clip(1.1 * wanted / np.nan_to_num(found.sizes.min(), nan=1.0) - 1, 0.25, 1.5)
                 further = run.blocks(int(np.ceil(more * points.shape[1] / _BLOCK)))

@@ -16,8 +16,8 @@ from flatfit.bayesian.evidence import Evidence, evidence_from
 from flatfit.bayesian.free import FreeDensity
 from flatfit.bayesian.hidden import free_density
 from flatfit.bayesian.modes import Landscape, nearest_mode
-from flatfit.bayesian.nested import survey
 from flatfit.bayesian.routes import Routes
+from flatfit.bayesian.survey import survey
 from flatfit.bayesian.weights import generator
 from flatfit.objective.base import Array
 from flatfit.problems import InputError, require_choice, require_extra, warn_of, whole_number
@@ -61,7 +61,7 @@ class Summary(Result):
         if len(posterior.mode_masses) > 1:
             notes.append("modes with masses " + ", ".join(f"{mass:.2g}" for mass in posterior.mode_masses[:12]))
         title = f"Posterior of {self.target} ({self.method}): {'ok' if self.ok else 'NOT OK'}"
-        return Table(title, columns, dict.fromkeys(numbers, "sd") | {"mc_error": "mc_error"}, ["; ".join(notes)])  # type: ignore[arg-type]
+        return Table(title, columns, dict.fromkeys(numbers, "sd") | {"mc_error": "mc_error"}, ["; ".join(notes)])
 
     def plot(self, ax: Any = None, *, width: float | None = None, path: Destination = None) -> Any:
         """The corner plot of the draws."""
@@ -95,7 +95,7 @@ class Posterior(Result):
         """The draws of single numbers, by flat label. By default those of the parameters."""
         if names is None:
             names = [parameter.name for parameter in self._density.coordinates.parameters]
-        found = {}
+        found: dict[str, Array] = {}
         for name in [names] if isinstance(names, str) else names:
             whole = name if name in self.draws else name.split("[")[0]
             array = np.asarray(self.draws[whole] if whole in self.draws else self.derived(whole))
