@@ -156,7 +156,7 @@ def test_a_matrix_from_a_file(tmp_path, text, named):
     [
         ("1,NA\n3,4\n5,6\n", 'row 1: "NA" is not a number'),
         ("1,oops\n3,4\n5,6\n", 'row 1: "oops" is not a number'),
-        ("1,2\n3,4,5\n5,6,7\n7,8,9\n", "row 1: the cell is empty"),
+        ("1,2\n3,4,5\n5,6,7\n7,8,9\n", 'row 2: "3,4,5" is not a number'),
         ("0,1\n3.5,4\n5,6\n", "row 1: this could be data, or the column numbers"),
         (",0,1\n0,4.5,2\n1,6,3\n", "row 1: this could be data, or the column numbers"),
     ],
@@ -203,6 +203,10 @@ def test_columns_that_index_one_array_share_their_coding():
     """)
     data = {"home": ["A", "B"], "away": ["C", "B"], "day": ["C", "D"]}
     assert constants(model, data, "teams", "home", "away", "day") == [3, [1, 2], [3, 2], [1, 2]]
+
+
+def test_short_labels_may_differ_in_case():
+    assert bind(MODEL, {**COLUMNS, "group": ["aa", "AA", "Aa"]}).codings == {"group": ("AA", "Aa", "aa")}
 
 
 def test_new_data_replace_bound_ones_and_keep_the_coding():

@@ -122,6 +122,7 @@ def test_every_form_gives_the_clean_values(read, form):
         ("3000", "1e30", r"`visits`, row 6 .*does not fit"),
         ("false", "maybe", r'`passed`, row 5 .*"maybe" is not true'),
         ("Nord Ost", "", r"`site`, row 5 .*the cell is empty"),
+        ("Nord Ost", "süd.", r'`site`, row 5 .*"süd." is nearly the label "Süd"'),
         ("Nord Ost", "#N/A", r"`site`, row 5 .*missing value"),
         ("1234.5", "1,234.5", r"row 4: it has 7 cells, but the table has 6"),
         ("fine", '"fine', r"row 4: a quote"),

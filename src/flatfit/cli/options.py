@@ -31,7 +31,7 @@ def choice(*words: str) -> Any:
 
 
 Integrate, Backend = choice("auto", "laplace", "quadrature"), choice("numpy", "jax")
-Hidden = Annotated[Integrate, Option(help="How hidden draws are integrated out.")]
+Hidden = Annotated[Integrate, Option(help="How hidden draws are integrated out.")]  # type: ignore[valid-type]
 Statistic = choice("qtilde", "q", "q0", "t")
 
 

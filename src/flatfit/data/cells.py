@@ -60,6 +60,21 @@ def _distinct(cells: Any) -> tuple[list[str], Any]:
     return [_tidy(cell) for cell in seen], places
 
 
+def _as_labels(column: Column, words: list[str], places: Any) -> Labels:
+    """A slip of the pen would make a group of its own. Short labels, like AA and Aa, may differ in case."""
+    usual: dict[str, str] = {}
+    for at in np.argsort(-np.bincount(places), kind="stable"):
+        word, fault = words[at], ""
+        plain = "".join(filter(str.isprintable, " ".join(unicodedata.normalize("NFKC", word).split()))).rstrip(".")
+        if _NO_VALUE.fullmatch(word):
+            fault = "{} marks a missing value, so it cannot be a label"
+        elif (other := usual.setdefault(plain.casefold() if len(plain) > 2 else plain, word)) != word:
+            fault = f'{{}} is nearly the label "{other[:40]}"; spell them alike, or if they are two groups, less alike'
+        if fault:
+            column.refuse(places == at, np.array(words, object)[places], fault)
+    return Labels(words, places)
+
+
 def _from_text(column: Column, cells: Any, kind: Kind, has_zero: bool) -> Any:
     """`cells` are a list or a Polars series of strings. One cell that is a number makes it a column of numbers."""
     if not _NUMBER.fullmatch(_tidy(cells[0])):
@@ -73,10 +88,7 @@ def _from_text(column: Column, cells: Any, kind: Kind, has_zero: bool) -> Any:
             return truth[places]
         are_amounts = has_zero and all(map(_DECORATED_NUMBER.match, words))
         if kind == Kind.INT and not are_amounts and not any(map(_NUMBER.fullmatch, words)):
-            if missing := next((word for word in words if _NO_VALUE.fullmatch(word)), None):
-                cells = np.array(words)[places]
-                column.refuse(cells == missing, cells, "{} marks a missing value, so it cannot be a label")
-            return Labels(words, places)
+            return _as_labels(column, words, places)
     from flatfit.data.numbers import numbers_in
 
     return numbers_in(column, cells, whole=kind < Kind.REAL)

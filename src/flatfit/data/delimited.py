@@ -51,7 +51,6 @@ def _layouts(lines: list[str], separator: str, keys: set[str]) -> Iterator[tuple
     """For each line that could begin the table, how well it does so, and the table."""
     split = [(at, _fields(line.removeprefix("# "), separator)) for at, line in enumerate(lines)]
     rows = [(at, row, lines[at].startswith("# ")) for at, row in split if any(row)]
-    first_data = next((at for at, row, is_comment in rows if _is_data(row) and not is_comment), len(lines))
     for place, (at, row, is_comment) in enumerate(rows[:_TOP_LINES]):
         below = [row for _, row, is_comment in rows[place + 1 : place + 1 + _FOLLOWING] if not is_comment]
         width = Counter(map(len, below or [row])).most_common(1)[0][0]
@@ -62,9 +61,8 @@ def _layouts(lines: list[str], separator: str, keys: set[str]) -> Iterator[tuple
         # The last entry settles that "1,5;2,5" is split at its semicolon.
         score = (named, fits, is_full, not is_comment, -at, splits, separator in ";\t")
         size = width if fits else len(row)
-        # Without a wanted name to show the header, no line of numbers is passed over.
-        if not named and (first_data <= at or any(map(_VALUE.fullmatch, row))):
-            yield score, _Layout(separator, min(at, first_data), [], size)
+        if not named and any(map(_VALUE.fullmatch, row)):  # then there is no header
+            yield score, _Layout(separator, at, [], size)
         else:
             yield score, _Layout(separator, at + 1, row, size)
         if len(below) == _FOLLOWING and all(map(_is_data, [row, *below])):

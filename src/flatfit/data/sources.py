@@ -89,7 +89,9 @@ def _json(content: bytes) -> Any:
     except json.JSONDecodeError as error:
         if error.msg != "Extra data":
             raise
-    return json.loads("[" + re.sub(r"\}\s*\n(?=\s*\{)", "},\n", text) + "]", object_pairs_hook=distinct)  # JSON Lines
+    return json.loads(
+        "[" + re.sub(r"\}\s*[\r\n](?=\s*\{)", "},\n", text) + "]", object_pairs_hook=distinct
+    )  # JSON Lines
 
 
 def decoded(content: bytes) -> str:
