@@ -21,6 +21,7 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
+from flatfit.display.files import write_whole
 from flatfit.problems import InputError
 
 #: Colours that stay apart for colour-blind readers (Okabe and Ito).
@@ -86,20 +87,6 @@ def save(figure: Figure, path: str | os.PathLike[str]) -> None:
     image = io.BytesIO()
     figure.savefig(image, format=format_of(path), dpi=_DOTS_PER_INCH, bbox_inches=figure.bbox_inches)
     write_whole(path, image.getvalue())
-
-
-def write_whole(path: str | os.PathLike[str], content: bytes) -> None:
-    """Writes all of `content`, or leaves `path` as it was."""
-    path = Path(path)
-    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
-    try:
-        try:
-            partial.write_bytes(content)
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
-    except OSError as error:
-        raise InputError(f"cannot write {path}: {error.strerror}") from None
 
 
 def _new_axes(shape: tuple[int, int], width: float | None, aspect: float, shown: bool) -> Any:
