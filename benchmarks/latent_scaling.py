@@ -2,7 +2,7 @@
 
     python benchmarks/latent_scaling.py [--sizes 10000 100000 1000000]
 
-Each fit runs in a process of its own, on simulated Poisson counts. Memory is the peak, less that before the model is built.
+Each fit runs in a process of its own, on simulated Poisson counts. Memory is what the fit adds to the peak.
 """
 
 import argparse

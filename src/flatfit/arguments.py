@@ -137,7 +137,7 @@ def choices_of(density: Density, module: Module | None, start: Values, fixed: Va
         init = np.fmin(np.fmax(init, own[2]), own[3]) + 0 * init
         defaults = [init, np.where(is_fixed == 1, init, np.nan), low, high]
         own = [np.where(np.isnan(mine), default, mine) for mine, default in zip(own, defaults, strict=True)]
-    return Choices(*own)
+    return Choices(own[0], own[1], own[2], own[3])
 
 
 def box_and_start(coordinates: Coordinates, choices: Choices) -> tuple[Box, Array, Array]:
@@ -202,11 +202,12 @@ def placed(density: Density, choices: Choices) -> Setup:
     return Setup(density, objective, choices, box, start, given)
 
 
-def _function_density(function: Callable[[dict[str, Any]], Any], start: Values, fixed: Values) -> Density:
+def _function_density(function: Callable[..., Any], start: Values, fixed: Values, backend: Backend) -> Density:
     if not isinstance(start, Mapping) or not start:
         raise InputError("a function needs `start`, a dict that gives each parameter its shape and first value")
     whole = {name: value for name, value in (fixed if isinstance(fixed, Mapping) else {}).items() if "[" not in name}
-    return FunctionDensity(function, {name: np.shape(value) for name, value in {**start, **whole, **start}.items()})
+    shapes = {name: np.shape(value) for name, value in {**start, **whole, **start}.items()}
+    return FunctionDensity(function, shapes, backend)
 
 
 def prepare(
@@ -232,7 +233,7 @@ def prepare(
             )
         if data is not None or target is not None:
             raise InputError("a function takes no `target` or `data`; let it close over its data")
-        density = _function_density(model, start, fixed)
+        density = _function_density(model, start, fixed, backend)
         return placed(density, replace(choices_of(density, None, start, fixed, bounds), reml=reml))
     module = lean(read_model(model), target)
     module, codings = bind(module, data, target or kept_with(module, "target", lambda: default_target(module)))

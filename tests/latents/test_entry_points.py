@@ -49,7 +49,8 @@ def test_laplace_and_evidence():
     given = [stats.multivariate_normal.logpdf(y.ravel(), cov=100 + np.exp(2 * s) * same + np.eye(60)) for s in logs]
     exact = special.logsumexp(given + stats.norm.logpdf(logs, 0, 0.5), b=logs[1] - logs[0])
     evidence = flatfit.evidence(module)
-    assert abs(evidence.log_evidence - exact) <= 3 * evidence.error + 1e-6 < 0.1
+    assert evidence.log_evidence == pytest.approx(exact, abs=3 * evidence.error + 1e-6)
+    assert evidence.error < 0.03
     gaussian = flatfit.laplace(module)
     assert gaussian.log_evidence == pytest.approx(exact, abs=0.1)
     assert gaussian.mode["mu"] == pytest.approx(y.mean(), abs=0.01)

@@ -63,6 +63,14 @@ class TestBothRoutes:
         np.testing.assert_allclose(fit.latents["u"], 0, atol=1e-4)
         assert fit.interval("tau").low == 0
 
+    def test_a_chain_that_stands_still(self):
+        y = 50 + np.random.default_rng(0).normal(size=100) / 2 + np.resize([1.0, -1.0], 100)
+        body = "h ~ markovchain((last, p) -> Normal(last, p.sd), b, 100, record(sd = sd))\ny ~ Normal.(h, sigma)"
+        fit = flatfit.fit(model(body, {**SCALES, "sigma": "posreals"}, y))
+        assert kinds(fit) == [("at_bound", "sd")]
+        assert fit.logdensity == pytest.approx(stats.norm.logpdf(y, y.mean(), y.std()).sum(), abs=1e-5)
+        np.testing.assert_allclose([fit.errors["b"], fit.errors["sigma"]], y.std() / np.sqrt([100, 200]), rtol=5e-3)
+
     def test_reml(self):
         module, y = one_way()
         fit, (within, between) = flatfit.fit(module, reml=True), mean_squares(y)
@@ -183,6 +191,12 @@ def test_an_impossible_row_is_named():
     module = model("u ~ iid(Normal(0.0, sd), 3)\ny ~ Poisson.(exp.(b .+ u))", SCALES, np.array([1, -2, 3]))
     with pytest.raises(flatfit.FitError, match=r"-2.* impossible"):
         flatfit.fit(module)
+
+
+def test_a_mode_on_a_kink_is_refused():
+    body = "u ~ iid(Laplace(0.0, sd), 12)\ny ~ Normal.(b .+ u[group], 2.0)"
+    with pytest.raises(flatfit.FitError, match="no smooth single peak"):
+        flatfit.fit(model(body, SCALES, one_way()[1].ravel(), group=groups(12, 5)))
 
 
 def test_chosen_coordinates_are_integrated_out():

@@ -139,6 +139,23 @@ def test_gaussian_chain_far_from_zero():
     is_maximum(fit, lambda x: gaussian(y, x[0], np.linalg.inv(chain_precision(150, *x[1:3])) + x[3] ** 2 * np.eye(150)))
 
 
+@pytest.mark.parametrize("width", [2, 7])
+def test_chain_of_vectors(width):
+    y, apart = np.random.default_rng(0).normal(size=10 * width), 1 - np.eye(width)
+    body = f"""S = sd ^ 2 .* (1.0 .- (1.0 - rho) .* apart)
+               h ~ markovchain((last, p) -> MvNormal(last, p.S), fill(0.0, {width}), 10, record(S = S))
+               at = (i, j) -> h[i][j]
+               y ~ Normal.(at.(step, part), 1.0)"""
+    places = {"step": groups(10, width), "part": np.tile(np.arange(1, width + 1), 10)}
+    module = model(body, {"sd": POSITIVE, "rho": "unitinterval"}, y, apart=apart, **places)
+    walk = np.minimum.outer(np.arange(1, 11), np.arange(1, 11))
+    agrees(
+        module,
+        [0.7, 0.4],
+        lambda x: gaussian(y, 0, np.kron(walk, x[0] ** 2 * (1 - (1 - x[1]) * apart)) + np.eye(y.size)),
+    )
+
+
 def test_measurement_error():
     rng = np.random.default_rng(5)
     truth = 2 + 1.5 * rng.normal(size=60)

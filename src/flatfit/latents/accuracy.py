@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from flatfit.latents.guides import nearer
 from flatfit.latents.laplace import TOLERANCE
 from flatfit.latents.levels import picked
 from flatfit.latents.marginal import Marginal
@@ -33,9 +34,10 @@ def _shifts(maximum: Maximum, gradient: Array) -> Array:
 
 
 def next_term(marginal: Marginal, x: Array, probes: int) -> Array:
-    """At each row of `x`, the term after Laplace's in the series of the log integral (Shun and McCullagh, 1995).
+    """At each row of `x`, the term after Laplace's in the series of the log integral.
 
-    With `f` the joint density and `W` the conditional covariance, it is `f4[W, W] / 8 + |f3[W, .]|^2 / 8 + |f3|^2 / 12`,
+    With the joint density `f` and the conditional covariance `W`, it is
+    `f4[W, W] / 8 + |f3[W, .]|^2 / 8 + |f3|^2 / 12`,
     in the norm of `W`. The first and last parts are means over random vectors of covariance `W`, the same for all rows.
     """
     programs, found = marginal.programs, marginal.expansion(x)
@@ -112,7 +114,7 @@ def refined(marginal: Marginal, box: Box, maximum: Maximum, labels: Labels) -> t
                 break
             else:
                 marginal, has_climbed = marginal.by(fine), True
-                end = climb(marginal, marginal.nearer(box, maximum.x)[None], box, most_steps=MOST_STEPS // 10)
+                end = climb(marginal, nearer(marginal, box, maximum.x)[None], box, most_steps=MOST_STEPS // 10)
                 if end.status[0] == Status.NO_FINITE_START:
                     shifts = np.where(box.free, np.inf, 0.0)
                     break

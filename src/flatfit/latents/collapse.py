@@ -117,6 +117,7 @@ def _from_parts(
         if node in known:
             new[node] = known[node]
         elif (source := P.gathered(node)) is not None and source[0] is theta:
-            if (owners := np.unique(owner[source[1].value])).size == 1:
+            owners = np.unique(owner[source[1].value])
+            if owners.size == 1:
                 new[node] = P.take(parts[owners[0]][1], place[source[1].value] - starts[owners[0]])
     return P.substitute(nodes, new)

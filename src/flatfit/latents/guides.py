@@ -1,20 +1,28 @@
-"""Stand-ins for a marginal that are cheaper or safer to climb. They have its values and gradient, but another curvature."""
+"""The way to the maximum of a marginal, on stand-ins whose curvature makes them cheaper or safer to climb."""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from flatfit.latents import starts
 from flatfit.latents.anchors import Anchor
-from flatfit.objective.base import Array, Derivatives, Objective
+from flatfit.objective.base import Array, Box, Derivatives, Objective
 from flatfit.objective.structure import DENSE
+from flatfit.solver.newton import Solution, Status, climb
+from flatfit.solver.search import NoFiniteStart
 
 if TYPE_CHECKING:
     from flatfit.latents.marginal import Marginal
 
 #: How near the modes must be, for a gradient that only guides.
 _TOLERANCE = 1e-2
+_TOO_DEAR_TO_SEARCH = 1e8
+#: One step lowers the curvature along it to no less than this share.
+_LEAST_BEND = 0.1
+#: In conditional standard errors, how far from zero a scale may have a rival maximum on the other side of a dip.
+_WEAK = 5.0
 
 
 class Steadied(Objective):
@@ -46,7 +54,7 @@ class Secant(Steadied):
     """For large models: a curvature that costs no further factorisation.
 
     That of the joint density at the modes is cheap, and is nearly all there is for fixed effects. What the log
-    determinant adds to it is learnt from the gradients on the way (Dennis, Martinez and Tapia, 1989).
+    determinant adds to it is learnt from the gradients on the way.
     """
 
     def derivatives(self, x: Array, lanes: Array | None = None) -> Derivatives:
@@ -65,12 +73,73 @@ class Secant(Steadied):
             return np.nan, gradient, np.eye(x.size)
         response, known = marginal.response(x, found, data, None if near is None else near.curvature)
         known = self.steadied(x, gradient, known)
-        curvature = known if near is None else near.curvature if near.excess is None else known + near.excess
-        curvature = DENSE.made_positive(curvature[None], np.ones((1, x.size), bool))[0]
-        if near is not None:
-            step, fall = x - near.x, near.gradient - gradient
-            expected = curvature @ step
-            if step @ fall > 0.05 * (step @ expected) > 0:  # the update of Broyden, Fletcher, Goldfarb and Shanno
-                curvature += np.outer(fall, fall) / (step @ fall) - np.outer(expected, expected) / (step @ expected)
+        curvature = _positive(known) if near is None else _learnt(near, x - near.x, near.gradient - gradient, known)
         marginal.anchors.add(Anchor(x, gradient, curvature, found.mode[0], response, curvature - known), data_set)
         return found.value[0], gradient, curvature
+
+
+def _positive(curvature: Array) -> Array:
+    return DENSE.made_positive(curvature[None], np.ones((1, len(curvature)), bool))[0]
+
+
+def _learnt(near: Anchor, step: Array, fall: Array, known: Array) -> Array:
+    """The update of Broyden, Fletcher, Goldfarb and Shanno, with Powell's damping.
+
+    It starts from the last curvature, with or without the change of the known part: whichever foresaw more of the fall.
+    """
+    guesses = [_positive(near.curvature), *([] if near.excess is None else [_positive(known + near.excess)])]
+    weights = 1 / np.abs(near.curvature.diagonal())
+    curvature = min(guesses, key=lambda guess: np.square(guess @ step - fall) @ weights)
+    expected = curvature @ step
+    if not (bend := step @ expected) > 0:
+        return curvature
+    if step @ fall < _LEAST_BEND * bend:
+        fall = expected + (fall - expected) * (1 - _LEAST_BEND) * bend / (bend - step @ fall)
+    return np.asarray(curvature + np.outer(fall, fall) / (step @ fall) - np.outer(expected, expected) / bend)
+
+
+def _guided(marginal: Marginal, box: Box, start: Array, tolerance: float) -> Solution:
+    """A large model goes very near to the maximum in any case, since each Hessian after that is dear."""
+    options: dict[str, Any] = {"most_steps": 20 + 2 * marginal.size, "is_near": True, "may_stretch": False}
+    if marginal.is_costly:
+        end = climb(Secant(marginal), start[None], box, tolerance=1e-2, **options)
+        marginal.floors.reopen()
+        if end.status[0] not in (Status.STALLED, Status.OUT_OF_STEPS):
+            return end
+        start = end.x[0]
+    return climb(Steadied(marginal), start[None], box, tolerance=tolerance, **options)
+
+
+def nearer(marginal: Marginal, box: Box, start: Array, doubted: Array | bool = False) -> Array:
+    """A point near the maximum.
+
+    A chain that hardly moves often has one maximum at a scale of zero and another a few errors away. For the
+    `doubted` scales that end so low, the other place is tried as well.
+    """
+    best = _guided(marginal, box, start, 0.05 if np.any(doubted) else 1.0)
+    if best.status[0] == Status.NO_FINITE_START:
+        return start
+    for index in np.flatnonzero(doubted):
+        x, error = best.x[0].copy(), (abs(best.curvature[0, index, index]) + 1e-300) ** -0.5
+        if (room := x[index] - box.low[index]) < _WEAK * error < 1e100:
+            x[index] = box.low[index] + (room / 50 if room > error / 3 else _WEAK * error)
+            other = _guided(marginal, box, box.towards(best.x[0], x), 0.05)
+            best = other if other.value[0] > best.value[0] + 1e-3 else best
+    return np.asarray(best.x[0])
+
+
+def approached(marginal: Marginal, box: Box, start: Array, given: Array, groups: list[Array]) -> tuple[Array, Array]:
+    """See `Objective.approach`."""
+    programs = marginal.programs
+    doubted = box.free & ~given & programs.joint.chain_scales & np.isfinite(box.low)
+    with marginal.running():
+        start, given = starts.suggested(programs, marginal.data, box, start, given, groups)
+    if programs.has_kinks and np.isnan(marginal.values(start[None])[0]):
+        raise NoFiniteStart(start[None])  # a mode sits on a kink, and a search would only find where none does
+    start, unsure = nearer(marginal, box, start, doubted), box.free & ~given
+    if unsure.any() and marginal.work > _TOO_DEAR_TO_SEARCH:
+        # Of all that a search looks for, only an equal maximum at the opposite signs is cheap to find.
+        mirrored = np.where(starts.unseen(programs) & unsure & box.contains(-start), -start, start)
+        has_twin = (mirrored != start).any() and np.ptp(marginal.values(np.array([start, mirrored]))) < 1e-2
+        given = given | (not has_twin)
+    return start, given

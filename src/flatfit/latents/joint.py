@@ -84,7 +84,7 @@ class Joint:
         self.draws = np.repeat(np.arange(len(sizes)), sizes)
         free = dict(zip(charts, P.unpack(self.u, [chart.shape for chart in charts.values()]), strict=True))
         members: dict[Node, Node] = {}
-        priors, others, scales = [], [], []
+        priors, others, scales = list[Term](), list[Term](), list[Node]()
         for term in terms:
             own = replace(term, latents=())
             if family_name(term) == "MvNormal" and term.point is not None:
@@ -121,6 +121,11 @@ class Joint:
         self.observed = self.terms[: len(others)]
         #: Each draw in model coordinates; and the prior's scale for each coordinate, NaN if it is not Gaussian.
         *self.members, self.scales = resolved([*(latent.variable for latent in self.latents), P.concatenate(scales)])
+
+    @cached_property
+    def chain_scales(self) -> Array:
+        """A mask of the coordinates that the scales of Gaussian chains read."""
+        return coordinates_read([self.scales], self.theta)
 
     @cached_property
     def centred_scales(self) -> Array:

@@ -17,16 +17,13 @@ from typing import Any
 
 import numpy as np
 
-from flatfit.latents import starts
+from flatfit.latents import guides, starts
 from flatfit.latents.anchors import Anchor, Anchors
-from flatfit.latents.laplace import TOLERANCE, Integral, Laplace
 from flatfit.latents.floors import Floors
-from flatfit.latents.guides import Secant, Steadied
+from flatfit.latents.laplace import TOLERANCE, Integral, Laplace
 from flatfit.objective import faults
 from flatfit.objective.base import Array, Box, Derivatives, Hint, Objective
 from flatfit.objective.structure import unit_scales
-from flatfit.solver.newton import Status, climb
-from flatfit.solver.search import NoFiniteStart
 from flatppl import program as P
 from flatppl.measures.base import map_terms
 
@@ -38,7 +35,6 @@ _FAR = 3.0
 _DELICATE = 5e-3
 #: The work of a Hessian past which it is taken only at the end, and that of the calls for any evaluation.
 _COSTLY, _WORK_OF_CALLS = 1.5e7, 5e6
-_TOO_DEAR_TO_SEARCH = 1e8
 _MOST_NUMBERS, _WORTH_THREADS = 2**19, 3000
 #: On a closed end of its set a parameter may have no slope, as a correlation at 1, so it is taken this far inside.
 _INSIDE = 1e-10
@@ -70,6 +66,9 @@ class Marginal(Objective):
         self.data: Sequence[Array] = ()
         self._summaries: Sequence[Array] = ()
         self._forget()
+        # Rounding in a chain's gradient grows with its length, while the marginal gets nearer to a parabola.
+        has_chain = self.programs.joint.chain_scales.any()
+        self._coarseness = float(np.clip(self.programs.u.size / 500, 1, 25)) if has_chain else 1.0
         margins = (
             np.where(
                 is_open | np.isinf(end), 0, _INSIDE * np.minimum(np.maximum(np.abs(end), 1e-3), box.high - box.low)
@@ -138,13 +137,13 @@ class Marginal(Objective):
                 start = self.predicted(x[rows], data_sets[rows])
                 found[rows] = self.integral.values(x[rows], start, self.summaries(data_sets[rows]))
         # Where a scale is all but zero, these values are the ones that agree with the derivatives.
-        if (low := np.flatnonzero(((x > 0) & (x < self.floors.flat(data_sets))).any(axis=1))).size:
+        if (low := np.flatnonzero(self.floors.is_under(x, data_sets))).size:
             found[low] = self.derivatives(x[low], data_sets[low]).value
         return found
 
     def steps(self, x: Array, curvature: Array | None, share: float = _STEP) -> Array:
         """For each coordinate, a step of `share` standard errors that stays in the set."""
-        sizes = np.maximum(np.abs(x), 1.0)
+        sizes, share = np.maximum(np.abs(x), 1.0), share if share > _STEP else share * self._coarseness
         if curvature is None:
             steps = share * 1e-2 * np.where(np.abs(x) < 1e-8, 1.0, np.abs(x))
         else:
@@ -258,23 +257,7 @@ class Marginal(Objective):
         return self.extended(partial(self._evaluated, tolerance=tolerance), x, lanes)
 
     def approach(self, box: Box, start: Array, given: Array, groups: list[Array]) -> tuple[Array, Array]:
-        with self.running():
-            start, given = starts.suggested(self.programs, self.data, box, start, given, groups)
-        if self.programs.has_kinks and np.isnan(self.values(start[None])[0]):
-            raise NoFiniteStart(start[None])  # a mode sits on a kink, and a search would only find where none does
-        start, doubtful = self.nearer(box, start), box.free & ~given
-        if doubtful.any() and self.work > _TOO_DEAR_TO_SEARCH:
-            # Of all that a search looks for, only an equal maximum at the opposite signs is cheap to find.
-            mirrored = np.where(starts.unseen(self.programs) & doubtful & box.contains(-start), -start, start)
-            given = given | ((mirrored == start).all() or not np.ptp(self.values(np.array([start, mirrored]))) < 1e-2)
-        return start, given
-
-    def nearer(self, box: Box, start: Array) -> Array:
-        """A point near the maximum. A large model gets very near, since each Hessian after that is dear."""
-        guide, tolerance = (Secant(self), 1e-2) if self.is_costly else (Steadied(self), 1.0)
-        steps = 30 + 3 * self.size
-        end = climb(guide, start[None], box, tolerance=tolerance, most_steps=steps, is_near=True, may_stretch=False)
-        return start if end.status[0] == Status.NO_FINITE_START else end.x[0]
+        return guides.approached(self, box, start, given, groups)
 
     def hints(self) -> list[Hint]:
         return starts.hints_of(self.programs)
@@ -305,7 +288,7 @@ class Marginal(Objective):
         return modes, errors
 
     def sample(self, x: Array, noise: Array) -> tuple[list[Array], Array]:
-        """Draws from the conditional Gaussian at each row of `x`, made from standard normal `noise` (draw, row, coordinate).
+        """Draws from the conditional Gaussian at each row of `x`, from standard normal `noise` (draw, row, element).
 
         Gives each hidden draw in model coordinates, and the log of the joint density over the Gaussian's. The
         exponential of that is an unbiased estimate of the exact marginal. Both have the axes (draw, row) first.
@@ -316,9 +299,9 @@ class Marginal(Objective):
                 found = self.expansion(x[rows])
                 u[:, rows] = found.mode + found.factors.draw(noise[:, rows])
                 log_ratio[:, rows] += 0 * found.value - found.factors.log_pivots.sum(axis=1) / 2
-            points, u = np.tile(self.inside(x), (len(noise), 1)), u.reshape(-1, u.shape[-1])
-            joint = self.programs.value(points, u, *self.summaries(np.zeros(len(u), int)))[0]
-        members = [member.reshape(*log_ratio.shape, *member.shape[1:]) for member in self.members(points, u)]
+            points, drawn = np.tile(self.inside(x), (len(noise), 1)), u.reshape(-1, u.shape[-1])
+            joint = self.programs.value(points, drawn, *self.summaries(np.zeros(len(drawn), int)))[0]
+        members = [member.reshape(*log_ratio.shape, *member.shape[1:]) for member in self.members(points, drawn)]
         return members, log_ratio + joint.reshape(log_ratio.shape)
 
     def fault(self, x: Array) -> str | None:

@@ -1,4 +1,4 @@
-"""Adaptive Gauss-Hermite quadrature, where the hidden draws split into small independent blocks (Liu and Pierce, 1994)."""
+"""Adaptive Gauss-Hermite quadrature, where the hidden draws split into small independent blocks."""
 
 from __future__ import annotations
 
@@ -103,7 +103,7 @@ def blocks_of(programs: Programs) -> Blocks | None:
 
 @cache
 def _rule(order: int, width: int) -> tuple[Array, Array]:
-    """The nodes, and their log weights for an integrand without the Gaussian factor. Negligible corners are left out."""
+    """The nodes, less far corners, and their log weights for an integrand without the Gaussian factor."""
     nodes, weights = np.polynomial.hermite_e.hermegauss(order)
     index = np.array(list(itertools.product(range(order), repeat=width)))
     squares = np.square(nodes)[index].sum(axis=1)

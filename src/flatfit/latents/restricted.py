@@ -61,7 +61,7 @@ class Restricted(Objective):
         self._rows = np.flatnonzero(np.isin(draws, list(self.parts.places)))
 
     def _conditional(self, x: Array) -> tuple[Array, Array, Array]:
-        """For each row of the other parameters: the restricted likelihood, and the fixed effects' mean and precision."""
+        """For each row of the other parameters: the restricted likelihood, and the effects' mean and precision."""
         found = self.inner.expansion(x)
         units = np.zeros((self._rows.size, *found.mode.shape))
         units[np.arange(self._rows.size), :, self._rows] = 1.0

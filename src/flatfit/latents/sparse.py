@@ -9,7 +9,7 @@ import numpy as np
 from flatfit.latents.fronts import FactoredFronts, Fronts
 from flatfit.latents.levels import Eliminated, Level, Pattern, Sums, picked, pivots_of
 from flatfit.objective.base import Array
-from flatfit.objective.structure import SMALLEST_PIVOT, Factor, Structure
+from flatfit.objective.structure import SMALLEST_PIVOT, Factor, Inverse, Structure
 
 #: A level may update this many entries for each that the matrix has, and no more than the second in all.
 _MOST_PAIRS_PER_ENTRY, _MOST_PAIRS = 64, 2e7
@@ -26,7 +26,7 @@ class Factorisation:
             self.levels.append(done)
         self.fronts = FactoredFronts(structure.fronts, matrices)
         pivots = np.concatenate([*(done.pivots for done in self.levels), self.fronts.pivots], 1)
-        self.ok = (pivots > SMALLEST_PIVOT * np.abs(picked(self.matrices, structure.order))).all(axis=1)
+        self.ok = np.asarray((pivots > SMALLEST_PIVOT * np.abs(picked(self.matrices, structure.order))).all(axis=1))
         self.log_pivots = np.log(pivots)
 
     def _through(self, b: Array, is_noise: bool) -> Array:
@@ -89,12 +89,23 @@ class Sparse(Structure):
             + Sums(columns, size)(off * picked(vectors, rows))
         )
 
-    def factor(self, matrices: Array, moving: Array, shift: Array | float = 0.0) -> Factor:
+    def _factors(self, matrices: Array, moving: Array, shift: Array | float = 0.0) -> Factorisation:
         size, rows, columns = self.pattern
         diagonal, off = np.where(moving, matrices[:, :size] + shift, 1.0), matrices[:, size:]
         if not moving.all():
             off = off * (picked(moving, rows) & picked(moving, columns))
-        factors = Factorisation(self, np.concatenate([diagonal, off], 1))
+        return Factorisation(self, np.concatenate([diagonal, off], 1))
+
+    def largest_block(self, size: int) -> int:
+        return int(self.fronts.largest)
+
+    def inverse(self, matrix: Array, among: Array) -> Inverse:
+        factors = self._factors(matrix[None], among[None])
+        variances = self.diagonal(factors.inverse)[0] * among
+        return Inverse(variances, lambda rows: factors.solve((rows * among)[:, None])[:, 0], np.zeros(among.size, bool))
+
+    def factor(self, matrices: Array, moving: Array, shift: Array | float = 0.0) -> Factor:
+        factors = self._factors(matrices, moving, shift)
         return Factor(
             factors.ok, factors.log_pivots, lambda b: np.where(factors.ok[:, None], factors.solve(b * moving), 0.0)
         )

@@ -76,7 +76,7 @@ class _Pilot:
     def hints(self) -> list[Hint]:
         """A chain's scale is not compared with any data, so it takes the size of the other scales."""
         found = hints.hints_of(self.joint.terms, self.joint.theta)
-        of_chains = coordinates_read([self.joint.scales], self.joint.theta)
+        of_chains = self.joint.chain_scales
         others = [hint for hint, is_read in zip(found, self.read, strict=True) if is_read and hint.sizes]
         return [others[-1] if is_chain and others else hint for hint, is_chain in zip(found, of_chains, strict=True)]
 

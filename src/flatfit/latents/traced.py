@@ -60,7 +60,7 @@ def _colours(pattern: Pattern) -> Array:
 
 
 class TracedPrograms(Programs):
-    """The pattern is that of the Hessian at a few random points, and the entries come from one product for each colour."""
+    """The pattern is that of the Hessian at a few random points. The entries take one product for each colour."""
 
     def __init__(self, joint: Joint, backend: Backend, box: Box) -> None:
         """`box` is the set of the parameters."""
@@ -103,7 +103,7 @@ class TracedPrograms(Programs):
         for _ in range(_PROBES):
             x = centre(box) + rng.uniform(0.1, 0.4, box.low.size) * np.minimum(1, box.high - box.low)
             u = 0.3 * rng.standard_normal(size)
-            data = [rng.uniform(1, 2, node.shape).astype(node.kind.dtype) for node in self.inputs()[2:]]
+            data: list[Array] = [rng.uniform(1, 2, node.shape).astype(node.kind.dtype) for node in self.inputs()[2:]]
             for start in range(0, size, _AT_ONCE):
                 with jax.enable_x64(True):
                     rows, columns = np.nonzero(

@@ -8,7 +8,6 @@ from typing import Literal
 import numpy as np
 
 from flatfit.objective.base import Array, Box, Objective
-from flatfit.objective.structure import DENSE
 from flatfit.problems import Problem
 from flatfit.solver import errors, kinks, probes
 from flatfit.solver.newton import Solution, Status, climb
@@ -116,9 +115,8 @@ def _if_regular(objective: Objective, box: Box, end: Solution) -> Maximum | None
         end.moving[0] |= barely_pressed
         if not objective.structure.factor(end.curvature, end.moving).ok[0]:
             return None
-    curvature = objective.structure.dense(end.curvature[0])
-    covariance = errors.covariances(curvature[None], box.free, end.moving)[0]
-    ratios = np.nan_to_num(curvature.diagonal() * covariance.diagonal())
+    covariance = errors.covariance_at(objective.structure, end, box.free)
+    ratios = np.nan_to_num(objective.structure.diagonal(end.curvature)[0] * covariance.diagonal())
     if ratios.max() > errors.ILL_CONDITIONED:
         return None
     doubted = [int(ratios.argmax())] if ratios.max() > errors.doubtful(objective) else []
@@ -126,9 +124,11 @@ def _if_regular(objective: Objective, box: Box, end: Solution) -> Maximum | None
     first_height = end.path[-1 - min(int(end.steps[0]), len(end.path) - 1)][1] if end.path else value
     if value - first_height < 1e-6 and objective.work * x.size < _MOST_WORK_OF_CHECK and objective.tolerance < 1e-5:
         doubted += list(errors.unlike_parabola(objective, box, x, value, np.where(end.moving[0], covariance, 0.0))[:4])
+    on_end = errors.on_ends(x, box, end.moving[0], covariance, objective.tolerance)
+    if objective.tolerance >= 1e-5 and errors.is_on_curved_ridge(objective, box, end, covariance):
+        return None
     if not all(errors.is_confirmed(objective, box, x, value, covariance, index) for index in doubted):
         return None
-    on_end = errors.on_ends(x, box, end.moving[0], covariance, objective.tolerance)
     found = _maximum(box, end, x, value, covariance, np.where(on_end, errors.nearest_end(x, box), x))
     found.causes |= {"on_end": on_end} if on_end.any() else {}
     return found

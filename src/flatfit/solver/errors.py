@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from flatfit.objective.base import Array, Box, Objective
-from flatfit.objective.structure import DENSE, unit_scales
+from flatfit.objective.structure import DENSE, Inverse, Structure, unit_scales
 from flatfit.solver.newton import Solution, climb
 
 #: Past this ratio of a variance to the conditional one, what is left of the slope on a ridge could pass for curvature.
@@ -42,7 +42,18 @@ def covariances(curvature: Array, free: Array, moving: Array) -> Array:
         return without(inverse(curvature, among), free & ~among)
 
 
+def covariance_at(structure: Structure, end: Solution, free: Array) -> Array:
+    """`covariances` for one lane. That of a sparse curvature computes its entries when they are asked for."""
+    if structure is DENSE:
+        return np.asarray(covariances(end.curvature, free, end.moving)[0])
+    with np.errstate(all="ignore"):
+        among = free if structure.factor(end.curvature, free[None]).ok[0] else end.moving[0]
+    return without(structure.inverse(end.curvature[0], among), free & ~among)
+
+
 def without(covariance: Array, undetermined: Array) -> Array:
+    if isinstance(covariance, Inverse):
+        return covariance.without(undetermined)
     return np.where(undetermined[..., None] | undetermined[..., None, :], np.nan, covariance)
 
 
@@ -107,6 +118,22 @@ def is_confirmed(objective: Objective, box: Box, x: Array, value: float, covaria
     found = climb(objective, box.towards(x, starts), box.holding([index]), tolerance=1e-3, is_near=True)
     drops = (value - found.value[np.isfinite(found.value)]) / (_PROBE**2 / 2)
     return bool(drops.size and (drops > 0.2).all() and drops.min() < 5)
+
+
+def is_on_curved_ridge(objective: Objective, box: Box, end: Solution, covariance: Array) -> bool:
+    """For a rough climb: whether an error that reaches far past an end of the box comes from what is left of the slope.
+
+    The profile of that coordinate is then level, away from that end, where it should fall.
+    """
+    x, spread = end.x[0], np.sqrt(covariance.diagonal())
+    for index in np.flatnonzero(end.moving[0] & (spread > 2 * np.minimum(x - box.low, box.high - x)))[:4]:
+        shares = _PROBE * np.array([1.0, 0.1]) * (1 if x[index] - box.low[index] < box.high[index] - x[index] else -1)
+        starts = x + shares[:, None] * np.nan_to_num(covariance[index]) / spread[index]
+        if (inside := box.contains(starts)[:, index]).any():
+            found = climb(objective, box.towards(x, starts[inside]), box.holding([index]), is_near=True)
+            if (np.abs(end.value[0] - found.value) < 0.1 * np.square(shares[inside])).any():
+                return True
+    return False
 
 
 def whitened(objective: Objective, box: Box, end: Solution) -> tuple[Array, float, Array] | None:
