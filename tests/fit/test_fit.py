@@ -114,7 +114,7 @@ def test_a_support_that_depends_on_another_parameter():
     assert fit.ok and fit.values["a"] == pytest.approx(0.55) and fit.values["b"] == pytest.approx(0.45)
 
 
-def test_a_scan_is_differentiated_by_jax():
+def test_a_fit_through_a_scan():
     source = """
     keep = elementof(unitinterval)
     y ~ Normal.(scan((level, x, r) -> r * level + x, 0.0, [4.0, 0.0, 1.0], keep), 0.3)
@@ -124,14 +124,15 @@ def test_a_scan_is_differentiated_by_jax():
     assert flatfit.fit(flatppl.flatppl(source)).values["keep"] == pytest.approx(want)
 
 
-def test_a_jax_function():
+@pytest.mark.parametrize("backend", [None, "jax"])
+def test_a_jax_function(backend):
     def logdensity(p):
         return (
             -jnp.sum(((Y - p["line"][0] - p["line"][1] * np.arange(6)) / 0.5) ** 2) / 2 + 3 * jnp.log(p["r"]) - p["r"]
         )
 
     fit, model = (
-        flatfit.fit(logdensity, start={"line": [0, 0], "r": 1}, bounds={"r": (0, None)}),
+        flatfit.fit(logdensity, start={"line": [0, 0], "r": 1}, bounds={"r": (0, None)}, backend=backend),
         flatfit.fit(flatppl.flatppl(LINE)),
     )
     assert fit.names == ("line[1]", "line[2]", "r") and fit.values["r"] == pytest.approx(3)
@@ -139,12 +140,13 @@ def test_a_jax_function():
     assert jnp.zeros(1).dtype == np.float32  # the global setting is as it was
 
 
-def test_a_kink_and_a_wall_of_a_jax_function():
+@pytest.mark.parametrize("backend", [None, "jax"])
+def test_a_kink_and_a_wall_of_a_jax_function(backend):
     def logdensity(p):
         return -jnp.sum(abs(Y[:5] - p["m"])) + jnp.where(p["top"] >= 3.4, -6 * jnp.log(p["top"]), -jnp.inf)
 
     with pytest.warns(flatfit.FitWarning, match="not_smooth"):
-        fit = flatfit.fit(logdensity, start={"m": 0.0, "top": 9.0})
+        fit = flatfit.fit(logdensity, start={"m": 0.0, "top": 9.0}, backend=backend)
     assert fit.problems[0].parameters == ("m", "top")
     np.testing.assert_allclose([fit.values["m"], fit.values["top"]], [1.9, 3.4], rtol=1e-6)
 

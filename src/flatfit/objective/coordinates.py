@@ -100,6 +100,11 @@ class Coordinates:
                 raise InputError(f"`{name}` in {what} is NaN")
         return flat
 
+    @cached_property
+    def theta(self) -> Node:
+        """The program's variable for them."""
+        return P.variable("theta", self.box.low.shape)
+
     def named(self, flat: Array) -> dict[str, Any]:
         """Flat model values, along the last axis, as arrays by name."""
         named = {}
@@ -146,7 +151,7 @@ class Coordinates:
 
 
 class ModelCoordinates(Coordinates):
-    """The box coordinates of a FlatPPL model's position. `theta` is the program's variable for them."""
+    """The box coordinates of a FlatPPL model's position."""
 
     def __init__(self, space: Space, names: Mapping[str, str]) -> None:
         """`names` gives the name that a block is shown by, where that is not its own."""
@@ -154,7 +159,6 @@ class ModelCoordinates(Coordinates):
         self.box = Box(
             *map(space.ends, ("low", "high", "open_low", "open_high")), np.ones(space.ends("low").size, bool)
         )
-        self.theta = P.variable("theta", self.box.low.shape)
         self.position, self.log_volume = space.from_box(space.split(self.theta))
         members = [as_reals(node) for node in nodes_of(self.position)]
         self.flat = P.concatenate([P.flatten(member) for member in members])

@@ -176,10 +176,12 @@ def density_of(module: Module, name: str | None, backend: Backend) -> ModelDensi
 class FunctionDensity(Density):
     """A JAX function from a dict of parameters to a log density."""
 
-    def __init__(self, function: Callable[[dict[str, Any]], Any], shapes: Mapping[str, tuple[int, ...]]) -> None:
+    def __init__(
+        self, function: Callable[[dict[str, Any]], Any], shapes: Mapping[str, tuple[int, ...]], backend: Backend
+    ) -> None:
         import jax
 
-        from flatfit.objective.traced import FunctionObjective
+        from flatfit.objective.traced import objective_of
 
         self.name, self.coordinates = getattr(function, "__name__", "function"), Coordinates(shapes)
         parameters, size = self.coordinates.parameters, len(self.coordinates.labels)
@@ -189,7 +191,7 @@ class FunctionDensity(Density):
 
         with jax.enable_x64(True):
             try:
-                result = jax.eval_shape(of_vector, np.zeros(size))
+                closed, result = jax.make_jaxpr(of_vector, return_shape=True)(np.zeros(size))
             except KeyError as error:
                 raise InputError(
                     f"the function reads the parameter {error}, which `start` and `fixed` do not give"
@@ -201,4 +203,6 @@ class FunctionDensity(Density):
                 f"the function returns {result.dtype}, which is too coarse for a fit. Keep its data in NumPy float64 "
                 "arrays, and remove any cast to float32; JAX arrays made outside the function are float32 by default"
             )
-        self.objective = FunctionObjective(of_vector, size)
+        self.objective = objective_of(of_vector, closed, size, backend)
+        if isinstance(self.objective, StagedObjective):
+            self.coordinates.theta = self.objective.programs.theta

@@ -11,6 +11,7 @@ import numpy as np
 from flatfit.objective import analysis, faults, hints, variants
 from flatfit.objective.base import Array, Derivatives, Hint, Objective, Smoothing
 from flatfit.objective.batched import Batched
+from flatfit.objective.structure import DENSE, Structure
 from flatppl import program as P
 from flatppl.executors.numpy_executor import Backend
 from flatppl.measures.base import Term, map_terms
@@ -21,6 +22,7 @@ from flatppl.program.hessian import Curvature, derivatives, with_elementwise_pro
 from flatppl.program.optimize import optimize
 
 Run = Callable[..., list[Array]]
+_MOST_ALWAYS_DENSE, _LARGEST_SPARSE_SHARE = 400, 0.03
 
 
 def total_of(terms: Sequence[Term]) -> Node:
@@ -56,9 +58,29 @@ class Programs:
     def derivatives(self) -> Hoisted:
         try:
             gradient, hessian = derivatives(self.staged_total, self.theta)
-            return Hoisted(self, [self.staged_total, gradient, -hessian.dense()])
+            structure, curvature = self._stored(hessian)
+            return Hoisted(self, [self.staged_total, gradient, curvature], structure=structure)
         except P.NotStaged as reason:
             return Hoisted(self, [self.total], str(reason))
+
+    def _stored(self, hessian: Curvature) -> tuple[Structure, Node]:
+        if self.may_be_sparse:
+            from flatfit.latents.programs import _pattern_of, _stored
+            from flatfit.latents.sparse import Sparse
+
+            parts, size = hessian.entries(), self.theta.size
+            pattern, slots = _pattern_of(size, parts)
+            if pattern.slots < _LARGEST_SPARSE_SHARE * size**2:
+                return Sparse(pattern, np.zeros(size, int)), _stored(pattern, parts, slots, -1.0)
+        return DENSE, -hessian.dense()
+
+    @property
+    def may_be_sparse(self) -> bool:
+        return self.theta.size > _MOST_ALWAYS_DENSE and not self.data
+
+    @property
+    def structure(self) -> Structure:
+        return self.derivatives.structure if self.may_be_sparse else DENSE
 
     @cached_property
     def staged_total(self) -> Node:
@@ -76,7 +98,7 @@ class Programs:
         varying = set(P.dependents([node for term in self.terms for node in term.nodes], [self.theta]))
         known = [t for t in self.terms if t.family and t.family.information and t.point not in varying]
         known = [term for term in known if not varying.isdisjoint(term.parameters)]
-        if not known or self.derivatives.left_to_jax:
+        if not known or self.derivatives.left_to_jax or self.structure is not DENSE:
             return None
         rest = optimize([total_of([term for term in self.terms if term not in known])], [self.theta])
         nodes = [as_stages(node, self.theta) for node in (*rest, *(node for term in known for node in term.parameters))]
@@ -98,7 +120,7 @@ class Programs:
 
     @cached_property
     def thinned(self) -> Objective | None:
-        worth = not self.data and self.derivatives.work > 4e6
+        worth = not self.data and self.derivatives.work > 4e6 and self.structure is DENSE
         total = variants.thinned(total_of(self.terms), self.theta) if worth else None
         return None if total is None else StagedObjective(self.theta, [Term(total)], backend=self.backend)
 
@@ -110,10 +132,12 @@ class Programs:
 class Hoisted:
     """A program in two parts: `prepare` runs once for each data set, and `run` for each point."""
 
-    def __init__(self, programs: Programs, outputs: Sequence[Node], left_to_jax: str | None = None) -> None:
+    def __init__(
+        self, programs: Programs, outputs: Sequence[Node], left_to_jax: str | None = None, structure: Structure = DENSE
+    ) -> None:
         #: Why JAX differentiates the one output, if it does.
         self.left_to_jax = left_to_jax
-        self.outputs = outputs
+        self.outputs, self.structure = outputs, structure
         summaries = P.frontier(outputs, [programs.theta]) if programs.data else []
         summaries = list(dict.fromkeys(map(P.unbroadcast, summaries)))
         stand_ins = {node: P.variable("summary", node.shape, node.kind) for node in summaries}
@@ -153,6 +177,10 @@ class StagedObjective(Objective):
     @property
     def work(self) -> float:  # type: ignore[override]
         return self.programs.derivatives.work
+
+    @property
+    def structure(self) -> Structure:  # type: ignore[override]
+        return self.programs.structure
 
     def values(self, x: Array, lanes: Array | None = None) -> Array:
         return self._run(self.programs.values, x, lanes)[0]

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,7 +12,7 @@ import numpy as np
 Array = np.ndarray[Any, Any]
 #: A smaller pivot, relative to its diagonal entry, is rounding noise.
 SMALLEST_PIVOT = 1e-14
-_SUBSTITUTION_BLOCK = 48
+_SUBSTITUTION_BLOCK, _ROWS_AT_ONCE = 48, 64
 
 
 class Factor(NamedTuple):
@@ -39,6 +41,52 @@ class Structure:
     def dense(self, matrix: Array) -> Array:
         """One lane as a square matrix."""
         raise NotImplementedError
+
+    def largest_block(self, size: int) -> int:
+        """How many rows the largest dense factorisation has."""
+        return size
+
+    def inverse(self, matrix: Array, among: Array) -> Any:
+        """Of a positive definite block of one lane, and 0 outside it, as an `Inverse`."""
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class Inverse:
+    """Stands in for a covariance matrix that is too large to form unless all of it is asked for."""
+
+    variances: Array
+    #: The product with each row of an array.
+    times: Callable[[Array], Array]
+    #: The rows and columns that are NaN.
+    undetermined: Array
+
+    def without(self, undetermined: Array) -> Any:
+        return replace(self, undetermined=self.undetermined | undetermined)
+
+    def diagonal(self, *axes: int) -> Array:
+        return np.where(self.undetermined, np.nan, self.variances)
+
+    def _rows(self, indices: Array) -> Array:
+        rows = self.times((indices[:, None] == np.arange(self.variances.size)) * 1.0)
+        return np.where(self.undetermined[indices, None] | self.undetermined, np.nan, rows)
+
+    @cached_property
+    def _whole(self) -> Array:
+        size = self.variances.size
+        whole = np.empty((size, size))
+        for start in range(0, size, _ROWS_AT_ONCE):
+            whole[start : start + _ROWS_AT_ONCE] = self._rows(np.arange(start, min(size, start + _ROWS_AT_ONCE)))
+        return whole
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        return np.array(self._whole, dtype, copy=copy)
+
+    def __getitem__(self, key: Any) -> Any:
+        first, *rest = key if isinstance(key, tuple) else (key,)
+        if isinstance(first, int | np.integer):
+            return self._rows(np.array([first]))[(0, *rest)]
+        return self._whole[key]
 
 
 def cholesky(matrices: Array) -> Array:

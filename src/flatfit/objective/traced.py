@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
@@ -14,7 +15,12 @@ from jax.extend import core
 
 from flatfit.objective.base import Array, Derivatives, Objective
 from flatfit.objective.batched import in_padded_batches
+from flatfit.objective.staged import StagedObjective
+from flatfit.objective.translated import translated
+from flatppl import program as P
 from flatppl.executors.jax_executor import JaxProgram
+from flatppl.executors.numpy_executor import Backend
+from flatppl.measures.base import Term
 from flatppl.program import Node
 
 #: Each batch size costs a compilation, so points go one by one until there have been this many.
@@ -83,11 +89,15 @@ def _embedded(jaxpr: Any) -> Iterator[bytes]:
 
 @dataclass(frozen=True)
 class _Trace:
-    """The operations of a value and its gradient, apart from the arrays that the function closes over."""
+    """The operations of a function, apart from the arrays that it closes over."""
 
     text: str
     numbers: tuple[bytes, ...]
     jaxpr: Any = field(compare=False)
+
+    @classmethod
+    def of(cls, closed: Any) -> _Trace:
+        return cls(str(closed.jaxpr), tuple(_embedded(closed.jaxpr)), closed.jaxpr)
 
     @property
     def elements(self) -> int:
@@ -114,7 +124,7 @@ class FunctionObjective(Objective):
         with jax.enable_x64(True):
             closed = jax.make_jaxpr(jax.value_and_grad(function))(np.zeros(size))
             self._constants = jax.device_put(list(closed.consts))
-        trace = _Trace(str(closed.jaxpr), tuple(_embedded(closed.jaxpr)), closed.jaxpr)
+        trace = _Trace.of(closed)
         self.work = 1e5 + 4.0 * size * trace.elements
         self._values, self._derivatives = _compiled(trace, size)
 
@@ -126,3 +136,31 @@ class FunctionObjective(Objective):
 
     def in_basis(self, origin: Array, basis: Array) -> Objective:
         return FunctionObjective(lambda u: self.function(origin + basis @ u), basis.shape[1])
+
+
+@dataclass(frozen=True)
+class _Call:
+    """A function together with its data."""
+
+    trace: _Trace
+    checksums: tuple[bytes, ...]
+    closed: Any = field(compare=False)
+
+
+@lru_cache(maxsize=2)
+def _staged(call: _Call, size: int, backend: Backend) -> StagedObjective | None:
+    theta = P.variable("theta", (size,))
+    try:
+        objective = StagedObjective(theta, [Term(translated(call.closed, theta))], backend=backend)
+    except P.NotStaged:
+        return None
+    return None if objective.programs.derivatives.left_to_jax else objective
+
+
+def objective_of(function: Callable[[Any], Any], closed: Any, size: int, backend: Backend) -> Objective:
+    """`closed` is the trace of `function`. It gets the stages if they reach, unless `backend` asks for JAX."""
+    staged = None
+    if backend != "jax" and not any(jax.dtypes.issubdtype(x.dtype, jax.dtypes.extended) for x in closed.consts):
+        checksums = tuple(hashlib.sha256(np.ascontiguousarray(x)).digest() for x in closed.consts)
+        staged = _staged(_Call(_Trace.of(closed), checksums, closed), size, backend)
+    return staged or FunctionObjective(function, size)

@@ -123,16 +123,20 @@ def is_confirmed(objective: Objective, box: Box, x: Array, value: float, covaria
 def is_on_curved_ridge(objective: Objective, box: Box, end: Solution, covariance: Array) -> bool:
     """For a rough climb: whether an error that reaches far past an end of the box comes from what is left of the slope.
 
-    The profile of that coordinate is then level, away from that end, where it should fall.
+    The profile of that coordinate is then level, away from that end, where it should fall. If the first probe
+    overshoots the ridge, a nearer one is tried.
     """
     x, spread = end.x[0], np.sqrt(covariance.diagonal())
     for index in np.flatnonzero(end.moving[0] & (spread > 2 * np.minimum(x - box.low, box.high - x)))[:4]:
-        shares = _PROBE * np.array([1.0, 0.1]) * (1 if x[index] - box.low[index] < box.high[index] - x[index] else -1)
-        starts = x + shares[:, None] * np.nan_to_num(covariance[index]) / spread[index]
-        if (inside := box.contains(starts)[:, index]).any():
-            found = climb(objective, box.towards(x, starts[inside]), box.holding([index]), is_near=True)
-            if (np.abs(end.value[0] - found.value) < 0.1 * np.square(shares[inside])).any():
-                return True
+        side = 1 if x[index] - box.low[index] < box.high[index] - x[index] else -1
+        for share in (_PROBE, _PROBE / 10):
+            start = x + side * share * np.nan_to_num(covariance[index]) / spread[index]
+            if box.contains(start)[index]:
+                found = climb(objective, box.towards(x, start[None]), box.holding([index]), is_near=True)
+                if abs(drop := end.value[0] - found.value[0]) < 0.1 * share**2:
+                    return True
+                if drop < 0.1:
+                    break
     return False
 
 

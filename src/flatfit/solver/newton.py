@@ -13,7 +13,6 @@ from dataclasses import dataclass, field, fields
 import numpy as np
 
 from flatfit.objective.base import Array, Box, Derivatives, Objective
-from flatfit.objective.structure import DENSE
 from flatfit.solver.steps import LEAST_DAMPING, damped_step, kept_inside, length
 from flatppl.executors.numpy_executor import single_threaded_blas
 
@@ -77,9 +76,9 @@ class Solution:
 
 def blas_for(objective: Objective) -> AbstractContextManager[None]:
     """BLAS's threads only help with large factorisations. Elsewhere they spin, and slow everything several times."""
-    is_small = objective.size <= 16 and objective.work < 2e6
-    is_large = objective.structure is not DENSE or objective.size > 1000
-    return nullcontext() if is_small or is_large else single_threaded_blas()
+    block = objective.structure.largest_block(objective.size)
+    is_small = objective.size <= 16 and objective.work < 2e6 if block == objective.size else objective.size <= 10_000
+    return nullcontext() if is_small or block > 1000 else single_threaded_blas()
 
 
 def is_finite(point: Derivatives) -> Array:

@@ -10,6 +10,8 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache, cached_property
+from importlib import import_module
+from importlib.util import find_spec
 from typing import Any, Literal
 
 import numpy as np
@@ -47,6 +49,12 @@ def work_of(outputs: Sequence[Node], per_call: float = _WORK_OF_CALL) -> float:
 
 def repays_compiling(work: float) -> bool:
     return work > _WORK_OF_COMPILING + _WORK_OF_IMPORTING_JAX * ("jax" not in sys.modules)
+
+
+@cache
+def has_accelerator() -> bool:
+    """JAX is imported to find out only if a plug-in for a device is installed."""
+    return find_spec("jax_plugins") is not None and not import_module("flatppl.executors.row_kernel").on_cpu()
 
 
 @dataclass(frozen=True)
@@ -143,9 +151,8 @@ class _Loop(P.Op):
     def _run(self, *args: Any) -> Any:
         columns, shared = args[: len(self.rows.columns)], args[len(self.rows.columns) :]
         backend, expected = self.owner.backend, self.owner.expected_runs * self.work
-        if self.rows.is_elementwise and (
-            backend == "jax" or (backend is None and repays_compiling(max(self.spent, expected)))
-        ):
+        wanted = backend == "jax" or (backend is None and repays_compiling(max(self.spent, expected, self.work * 3)))
+        if wanted and (self.rows.is_elementwise or has_accelerator()):  # on a CPU, BLAS is faster at matrices
             self.spent = float("inf")
             return self._with_xla(columns, shared)
         self.spent += self.work

@@ -70,7 +70,7 @@ _FORMULAS: dict[ew.Elementwise, Callable[..., Pair | Node]] = {
 
 
 def in_real_parts(outputs: Sequence[Node], parameters: Node) -> list[Node]:
-    """Real `outputs` with no complex node that depends on `parameters`. Raises `NotStaged` if there is no formula."""
+    """Real `outputs` with no derivative through a complex node. Raises `NotStaged` if there is no formula."""
     nodes = dependents(outputs, [parameters])
     if all(node.kind != Kind.COMPLEX for node in nodes):
         return list(outputs)
@@ -85,7 +85,9 @@ def in_real_parts(outputs: Sequence[Node], parameters: Node) -> list[Node]:
 
     for node in nodes[1:]:
         op, result = node.op, None
-        if all(x.kind != Kind.COMPLEX for x in (node, *node.args)):
+        if op is ew.frozen and node.kind == Kind.COMPLEX:
+            result = node
+        elif node.kind != Kind.COMPLEX and not any(x in pairs for x in node.args):
             result = op.rebuild(node, [new.get(arg, arg) for arg in node.args])
         elif op is ew.where or op.linear:
             given = [pair(x) if x.kind == Kind.COMPLEX else (new.get(x, x),) * 2 for x in node.args]
