@@ -194,6 +194,22 @@ L = likelihoodof(functionof(superpose(weighted(0.9, Normal(mu, 0.3)), weighted(0
     assert test.best == pytest.approx(1.0, abs=1e-4) and test.observed == pytest.approx((0.2 / 0.3) ** 2, rel=1e-4)
 
 
+@pytest.mark.parametrize(
+    ("pull", "bend", "skew", "seen"), [(4, 0.16, 0.05, 0.01), (4, 0.14, 0.1, 0.0), (2, 0.5, 0.1, 0.0)]
+)
+def test_a_conditional_fit_leaves_a_saddle_or_a_lower_maximum(pull, bend, skew, seen):
+    module = flatppl.flatppl(f"""
+mu = elementof(reals)
+a = elementof(reals)
+shift = ({bend} - {skew} * a) * a^2 / (1 + 0.1 * a^4)
+L = likelihoodof(functionof(Normal.([{pull} * mu - shift, a], 1.0)), [0.0, {seen}])
+""")
+    a = np.linspace(-3, 3, 60_001)
+    least = np.min((pull - (bend - skew * a) * a**2 / (1 + 0.1 * a**4)) ** 2 + (a - seen) ** 2)
+    test = flatfit.hypotest(module, poi="mu", start={"mu": 0.0, "a": 0.0}, statistic="t")
+    assert test.observed == pytest.approx(least, abs=1e-3)
+
+
 def test_toys_agree_with_the_formulas_at_high_counts():
     options = {"data": {"n_seen": 2030, "b_seen": 2000.0}, "poi": "mu"}
     module, count = counting(100.0, 30.0), 4000

@@ -15,7 +15,7 @@ import numpy as np
 from flatfit.objective.base import Array, Box, Objective
 from flatfit.objective.structure import DENSE, Dense
 from flatfit.solver.conditional import conditional, has_height
-from flatfit.solver.errors import ILL_CONDITIONED, inflation, inverse
+from flatfit.solver.errors import ILL_CONDITIONED, inflation, inverse, principal_axes
 from flatfit.solver.newton import Solution, Status, blas_for
 
 #: In standard errors.
@@ -23,6 +23,8 @@ TOLERANCE = 1e-3
 _MOST_STEPS = 40
 #: In standard errors: the longest step.
 _FAR = 2.0
+#: How far, in standard errors, and in how many coordinates, a second maximum is looked for.
+_PROBE, _MOST_PROBED = 0.5, 6
 #: The curvatures of the lanes that go to Newton's method together hold about this many numbers.
 _MOST_NUMBERS = 2**20
 
@@ -82,6 +84,33 @@ class Neighbourhood:
         with np.errstate(all="ignore"), blas_for(self.objective):
             return self._at(held, values, self.top.x[0 * held] if origins is None else origins, tolerance)
 
+    def ways_up(self, held: int, x: Array, value: float, probes: bool) -> Array:
+        """Points beside the conditional fit `x` from which a higher one may be reached.
+
+        A systematic that acts the same way up and down can make `x` a saddle, which gradients do not show, or one of
+        two maxima. If `probes`, the second is looked for too.
+        """
+        if not self.objective.has_slopes or not isinstance(self.objective.structure, Dense):
+            return x[None][:0]
+        box, curvature = self.box.holding([held]), self.objective.derivatives(x[None]).curvature
+        inside = box.free & (box.low < x) & (x < box.high)
+        if not inside.any() or not np.isfinite(curvature).all():
+            return x[None][:0]
+        if not DENSE.factor(curvature, inside[None]).ok[0]:
+            bends, axes = principal_axes(curvature[0], inside)
+            return box.towards(x, x + np.outer([1, -1], axes[:, 0]))[: 2 * (bends[0] < -1e-6)]
+        if not probes or self.covariance is None:
+            return x[None][:0]
+        # Towards a second maximum, a profile falls far less than its error says, and that error has grown.
+        covariance, before = inverse(curvature, inside[None])[0], self.covariance.diagonal()
+        growth = covariance.diagonal() / np.where(before > 0, before, np.inf)
+        soft = np.argsort(-growth)[: min(_MOST_PROBED, np.count_nonzero(growth > 1.1))]
+        steps = _PROBE * covariance[soft] / np.sqrt(covariance[soft, soft])[:, None]
+        points = box.towards(x, x + np.vstack([steps, -steps]))
+        heights, gradients = self.objective.slopes(points) if soft.size else (np.empty(0), points)
+        rising = np.nan_to_num(heights - value + np.maximum(np.vecdot(gradients, points - x), 0), nan=-np.inf)
+        return points[np.argsort(-rising)[: int((rising > -(_PROBE**2) / 8).any())]]
+
     def _at(self, held: Array, values: Array, origins: Array, tolerance: float) -> Points:
         lanes = np.arange(held.size)
         starts = self.box.towards(origins, origins + self.response(held) * (values - origins[lanes, held])[:, None])
@@ -124,7 +153,7 @@ class Neighbourhood:
         value, gradient = self.objective.slopes(x)
         step = ascent(gradient)
         # Far from the top the predicted point can be worse than no prediction at all.
-        if (far := np.flatnonzero(~(np.vecdot(gradient, step) < _FAR**2))).size:
+        if (far := np.flatnonzero(~(np.vecdot(gradient, step) < _FAR**2) & (unmoved != x).any(axis=1))).size:
             other_value, other_gradient = self.objective.slopes(unmoved[far])
             is_better = ~(other_value < value[far])
             for array, other in ((x, unmoved[far]), (value, other_value), (gradient, other_gradient)):

@@ -28,6 +28,8 @@ T = TypeVar("T")
 #: A conditional fit this much above the free one shows that the free one is not the maximum.
 HIGHER = 1e-4
 _MOST_REFITS = 4
+#: Where twice the drop is larger than this, a conditional fit is checked for a second maximum.
+_FAR_OUT = 9.0
 #: In standard errors, for a fit of which only the height is used: that is off by the square.
 _FOR_HEIGHTS = 5e-3
 #: A background value on an open end of the set is taken this far inside it.
@@ -66,7 +68,7 @@ class Curve:
 
     def __init__(self, near: Neighbourhood, index: int) -> None:
         self.near, self.index, self.top = near, index, float(near.top.value[0])
-        self.known = near.top.x.copy()
+        self.known, self._fitted = near.top.x.copy(), np.empty(0)
 
     @property
     def best(self) -> float:
@@ -79,8 +81,27 @@ class Curve:
     def at(self, values: Array, tolerance: float = _FOR_HEIGHTS) -> Points:
         nearest = np.abs(values[:, None] - self.known[:, self.index]).argmin(axis=1)
         found = self.near.at(np.full(values.size, self.index), values, self.known[nearest], tolerance)
+        is_new = (np.abs(values[:, None] - self._fitted) > 0.2 * np.abs(values - self.best)[:, None]).all(axis=1)
+        for row in np.flatnonzero(is_new & np.isfinite(found.value)).tolist():
+            for _ in range(_MOST_REFITS):
+                if not self._improve(found, row, tolerance):
+                    break
+        self._fitted = np.append(self._fitted, values)
         self.suggest(found.x[np.isfinite(found.value)])
         return found
+
+    def _improve(self, found: Points, row: int, tolerance: float) -> bool:
+        """Whether a higher maximum was found for that row, and has taken its place."""
+        starts = self.near.ways_up(self.index, found.x[row], found.value[row], self.ratio(found)[row] > _FAR_OUT)
+        if not len(starts):
+            return False
+        others = self.near.at(np.full(len(starts), self.index), starts[:, self.index], starts, tolerance)
+        best = np.nan_to_num(others.value, nan=-np.inf).argmax()
+        if not others.value[best] > found.value[row] + HIGHER:
+            return False
+        for mine, theirs in zip(found, others, strict=True):
+            mine[row] = theirs[best]
+        return True
 
     def ratio(self, found: Points) -> Array:
         """Twice the drop from the top."""
@@ -102,10 +123,7 @@ class Ratio:
         self.index = int(setup.coordinates.own[element])
         # An imported file's upper bound is only a range to search, which a limit may well pass.
         if not any(element in setup.coordinates.elements(name, "`bounds`") for name in bounds or {}):
-            choices = replace(
-                setup.choices, high=np.where(np.arange(setup.choices.high.size) == element, np.nan, setup.choices.high)
-            )
-            setup = replace(setup, choices=choices, box=box_and_start(setup.coordinates, choices)[0])
+            setup = _rebounded(setup, element, "high", math.nan)
         low, self.high = float(setup.box.low[self.index]), float(setup.box.high[self.index])
         if not low <= null < self.high:
             raise InputError(
@@ -115,16 +133,8 @@ class Ratio:
         self.is_bounded = is_bounded or null == low
         self.named_null = float(null)
         self.null = null + (_INSIDE * max(1.0, abs(null)) if null == low and setup.box.open_low[self.index] else 0.0)
-        if self.is_bounded:
-            lows = np.where(np.arange(setup.choices.low.size) == element, self.null, setup.choices.low)
-            choices = replace(
-                setup.choices, low=lows, start=np.fmax(setup.choices.start, lows) + 0 * setup.choices.start
-            )
-            box = box_and_start(setup.coordinates, choices)[0]
-            start = setup.start.copy()
-            start[self.index] = max(start[self.index], self.null)
-            setup = replace(setup, choices=choices, box=box, start=start)
-        self.setup, self.search = setup, search
+        self.setup = _rebounded(setup, element, "low", self.null) if self.is_bounded else setup
+        self.search = search
         self.problems: list[Problem] = []
         self._fit()
 
@@ -135,7 +145,12 @@ class Ratio:
     def _fit(self) -> None:
         """From given starts, one climb under the programs that the Asimov data will use. Else as `fit` does."""
         setup = self.setup
-        if not self.search and setup.given[setup.box.free].all() and isinstance(setup.objective, StagedObjective):
+        if (
+            not self.search
+            and self.has_asimov
+            and setup.given[setup.box.free].all()
+            and isinstance(setup.objective, StagedObjective)
+        ):
             objective = self._experiment.observed or setup.objective
             end = climb(objective, setup.start[None], setup.box, tolerance=max(TOLERANCE, objective.tolerance))
             near = Neighbourhood(objective, setup.box, end)
@@ -284,6 +299,21 @@ class Ratio:
     def method(self) -> str:
         is_simulated = self.has_asimov and self._experiment.mean_data is None
         return "asymptotic, simulated Asimov data" if is_simulated else "asymptotic"
+
+
+def _rebounded(setup: Setup, element: int, side: str, end: float) -> Setup:
+    """With another "low" or "high" bound on one flat model value. NaN leaves that of its set."""
+    ends, unstarted = getattr(setup.choices, side).copy(), np.nan * setup.choices.start
+    ends[element] = end
+    choices = replace(setup.choices, **{side: ends})
+    box = box_and_start(setup.coordinates, replace(choices, start=unstarted))[0]
+    start = np.maximum(setup.start, box.low)
+    return replace(
+        setup,
+        choices=replace(choices, start=np.fmax(choices.start, choices.low) + 0 * choices.start),
+        box=box,
+        start=start,
+    )
 
 
 def _require_likelihood(setup: Setup) -> None:
