@@ -131,7 +131,7 @@ def choices_of(density: Density, module: Module | None, start: Values, fixed: Va
     coordinates = density.coordinates
     own = [coordinates.spread(start, "`start`"), coordinates.spread(fixed, "`fixed`"), *_bounds(coordinates, bounds)]
     if module is not None and isinstance(density, ModelDensity) and settings(module).parameters:
-        init, is_fixed, low, high = _from_file(module, density)
+        init, is_fixed, low, high = kept_with(density, "file", lambda: _from_file(module, density))
         # A value that the user fixes need not keep the file's bounds, which are only a range to search.
         low, high = (np.where(np.isnan(own[1]), end, np.nan) for end in (low, high))
         init = np.fmin(np.fmax(init, own[2]), own[3]) + 0 * init

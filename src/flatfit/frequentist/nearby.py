@@ -47,6 +47,7 @@ class Neighbourhood:
     objective: Objective
     box: Box
     top: Solution
+    _latest: tuple[Array, Array] | None = None
 
     @cached_property
     def covariance(self) -> Array | None:
@@ -84,6 +85,12 @@ class Neighbourhood:
         with np.errstate(all="ignore"), blas_for(self.objective):
             return self._at(held, values, self.top.x[0 * held] if origins is None else origins, tolerance)
 
+    def curvature_at(self, x: Array) -> Array:
+        """As a batch of one. The latest is kept."""
+        if self._latest is None or not np.array_equal(self._latest[0], x):
+            self._latest = x.copy(), self.objective.derivatives(x[None]).curvature
+        return self._latest[1]
+
     def ways_up(self, held: int, x: Array, value: float, probes: bool) -> Array:
         """Points beside the conditional fit `x` from which a higher one may be reached.
 
@@ -92,7 +99,7 @@ class Neighbourhood:
         """
         if not self.objective.has_slopes or not isinstance(self.objective.structure, Dense):
             return x[None][:0]
-        box, curvature = self.box.holding([held]), self.objective.derivatives(x[None]).curvature
+        box, curvature = self.box.holding(np.arange(x.size) == held), self.curvature_at(x)
         inside = box.free & (box.low < x) & (x < box.high)
         if not inside.any() or not np.isfinite(curvature).all():
             return x[None][:0]
@@ -101,12 +108,12 @@ class Neighbourhood:
             return box.towards(x, x + np.outer([1, -1], axes[:, 0]))[: 2 * (bends[0] < -1e-6)]
         if not probes or self.covariance is None:
             return x[None][:0]
-        # Towards a second maximum, a profile falls far less than its error says, and that error has grown.
+        # A second maximum lies against the pull. Towards it a profile falls far less than its error, which has grown.
         covariance, before = inverse(curvature, inside[None])[0], self.covariance.diagonal()
         growth = covariance.diagonal() / np.where(before > 0, before, np.inf)
         soft = np.argsort(-growth)[: min(_MOST_PROBED, np.count_nonzero(growth > 1.1))]
         steps = _PROBE * covariance[soft] / np.sqrt(covariance[soft, soft])[:, None]
-        points = box.towards(x, x + np.vstack([steps, -steps]))
+        points = box.towards(x, x + np.where(x[soft] > self.top.x[0, soft], -1, 1)[:, None] * steps)
         heights, gradients = self.objective.slopes(points) if soft.size else (np.empty(0), points)
         rising = np.nan_to_num(heights - value + np.maximum(np.vecdot(gradients, points - x), 0), nan=-np.inf)
         return points[np.argsort(-rising)[: int((rising > -(_PROBE**2) / 8).any())]]

@@ -152,7 +152,7 @@ class Ratio:
             and isinstance(setup.objective, StagedObjective)
         ):
             objective = self._experiment.observed or setup.objective
-            end = climb(objective, setup.start[None], setup.box, tolerance=max(TOLERANCE, objective.tolerance))
+            end = climb(objective, setup.start[None], setup.box, tolerance=TOLERANCE)
             near = Neighbourhood(objective, setup.box, end)
             if near.covariance is not None and inflation(end.curvature[0], near.covariance) < DOUBTFUL:
                 self.observed = Curve(near, self.index)
@@ -242,11 +242,12 @@ class Ratio:
     @cached_property
     def meaningless(self) -> list[str]:
         """The parameters that the data no longer determine without the signal, such as the place of a peak."""
-        near, box, found = self.observed.near, self.setup.box.holding([self.index]), self.background
+        near, box, found = self.observed.near, self.setup.box, self.background
         structure, x = near.objective.structure, found.x
         if not np.isfinite(found.value[0]) or (found.is_regular[0] and self.observed.best == self.null):
             return []
-        curvature, inside = near.objective.derivatives(x).curvature, box.free & (box.low < x) & (x < box.high)
+        curvature, inside = near.curvature_at(x[0]), box.free & (box.low < x) & (x < box.high)
+        inside[:, self.index] = False
         is_flat = inside & (np.abs(structure.diagonal(curvature)) <= 1e-8 * structure.diagonal(near.top.curvature))
         if not is_flat.any() and not structure.factor(curvature, inside).ok[0]:
             is_flat = in_flat_directions(structure.dense(curvature[0]), inside[0])[None]

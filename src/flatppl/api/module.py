@@ -27,6 +27,7 @@ from flatppl.errors import CompilationError, Span, Unknown, suggestion
 from flatppl.graph import nodes
 from flatppl.graph.evaluate import Evaluator
 from flatppl.measures.base import Integration, Lowering
+from flatppl.settings import Settings, settings_in
 from flatppl.target import Target
 from flatppl.values.data import Value
 from flatppl.values.membership import from_python, require_member
@@ -110,7 +111,7 @@ class Module:
     @cached_property
     def parameters(self) -> Parameters:
         """The `elementof` bindings, in source order."""
-        return Parameters(self)
+        return Parameters(self, settings_of(self))
 
     @cached_property
     def pyhf(self) -> PyhfView:
@@ -287,6 +288,11 @@ class Module:
 # Functions, not methods: every public attribute of a module would hide a binding of that name.
 
 
+def settings_of(module: Module) -> Settings | None:
+    """An import has them without parsing its text."""
+    return vars(module).get("_settings") or settings_in(graph_of(module).bindings)
+
+
 def graph_of(module: Module) -> nodes.ModuleGraph:
     return module._graph
 
@@ -339,10 +345,8 @@ def evaluator_of(module: Module, given: Mapping[nodes.Node, Value] | None = None
 
 def externals_of(module: Module) -> dict[str, nodes.Node]:
     """The externals that have no value yet."""
-    bindings = module._graph.bindings
-    return {
-        name: node for name, node in bindings.items() if name in module._graph.externals and node not in module._bound
-    }
+    model, bound = module._graph, module._bound
+    return {name: node for name, node in model.bindings.items() if name in model.externals and node not in bound}
 
 
 def target_of(module: Module, name: str, lowering: Lowering, given: Mapping[nodes.Node, Value] | None = None) -> Target:
