@@ -308,6 +308,8 @@ def _box_chart(box: Box) -> Chart:
         return _Complex((*box.shape, 2))
     if np.asarray(box.is_discrete).any():
         raise Refusal("a set of integers or booleans has no continuous coordinates")
+    if box.is_hull:
+        raise Refusal("a shifted or scaled constrained set has no coordinates; draw in the set, and compute from that")
     low, high = box.low.value, box.high.value
     if low is None or high is None:
         return _Moving(box)

@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 
 from flatppl import program as P
-from flatppl.api.module import Module, evaluator_of, externals_of, graph_of, target_of
+from flatppl.api.module import Module, evaluator_of, externals_of, graph_of, settings_of, target_of
 from flatppl.importers.patch_set import PatchSet
 from flatppl.importers.pyhf_module import from_pyhf
 from flatppl.measures.base import Lowering, summed
-from flatppl.settings import Channel, ParameterSettings, Settings, settings_of
+from flatppl.settings import Channel, ParameterSettings, Settings
 from flatppl.target import require_closed
 from flatppl.values.data import Record, Value, nodes_of, tensor, with_nodes
 

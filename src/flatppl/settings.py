@@ -8,15 +8,12 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from flatppl.errors import CompilationError
 from flatppl.graph import nodes as graph
-
-if TYPE_CHECKING:
-    from flatppl.api.module import Module
 
 RECORD_NAME = "pyhf_measurement"
 
@@ -62,14 +59,9 @@ class Settings:
     likelihood: str | None = None
 
 
-def settings_of(module: Module) -> Settings | None:
+def settings_in(bindings: Mapping[str, graph.Node]) -> Settings | None:
     """Those of the first literal record named `pyhf_measurement` or `pyhf_measurement_*` that has `selected = true`."""
-    from flatppl.api.module import graph_of
-
-    if known := vars(module).get("_settings"):  # an import has them without parsing its text
-        settings: Settings = known
-        return settings
-    for name, node in graph_of(module).bindings.items():
+    for name, node in bindings.items():
         if name == RECORD_NAME or name.startswith(f"{RECORD_NAME}_"):
             try:
                 record = _literal(node)

@@ -233,3 +233,9 @@ def test_an_interval_that_meets_a_higher_maximum_says_so():
 def test_a_small_fit_imports_neither_jax_nor_scipy():
     code = f"import sys, flatfit, flatppl; print(flatfit.fit(flatppl.flatppl({SHARES!r})).ok, 'jax' in sys.modules, 'scipy' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "True False False\n"
+
+
+@pytest.mark.parametrize("law", ["pushfwd(x -> 2.0 .* x, w)", "iid(pushfwd(x -> x .+ 1.0, w), 2)"])
+def test_a_moved_simplex_is_not_fitted_in_the_box_around_it(law):
+    with pytest.raises(flatppl.CompilationError, match="has no coordinates"):
+        flatfit.fit(flatppl.flatppl(f"w = Dirichlet([2.0, 3.0, 4.0])\nm = {law}"), "m")

@@ -282,10 +282,11 @@ def test_two_decays_that_can_trade_places():
     assert verdict(fit) == {"multimodal": {"k", "r"}}
 
 
-def test_a_maximum_without_curvature():
-    fit = fitted({"a": "reals"}, "iid(Normal((a - 2)^2, 1.0), n)", [0.0])
+@pytest.mark.parametrize("top", [0, 2])
+def test_a_maximum_without_curvature(top):
+    fit = fitted({"a": "reals"}, f"iid(Normal((a - {top})^2, 1.0), n)", [0.0])
     assert verdict(fit) == {"poor_approximation": {"a"}} and np.isnan(fit.errors["a"])
-    assert fit.values["a"] == pytest.approx(2, abs=1e-2)
+    assert fit.values["a"] == pytest.approx(top, abs=1e-2)
 
 
 # Kinks, jumps and walls

@@ -13,11 +13,10 @@ from importing import log_likelihood, modifier, value_of, workspace
 
 import flatppl
 from flatppl import program as P
-from flatppl.api.module import graph_of
+from flatppl.api.module import graph_of, settings_of
 from flatppl.builtins.standard.interpolation import interp_poly6_exp
 from flatppl.importers.histfactory import POSITIVE_ANCHORS
 from flatppl.importers.imported import lean
-from flatppl.settings import settings_of
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore::DeprecationWarning")
 

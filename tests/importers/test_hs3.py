@@ -9,9 +9,9 @@ from importing import log_likelihood, value_of
 from scipy import integrate, special, stats
 
 import flatppl
+from flatppl.api.module import settings_of
 from flatppl.importers.formats import from_json
 from flatppl.importers.imported import lean
-from flatppl.settings import settings_of
 
 VALUES = {"mean": 4.0, "s": 1.5, "c": 0.3, "f": 0.25, "n": 7.0, "down": -1.2}
 EVENTS = np.array([1.2, 3.3, 4.1, 8.5])

@@ -11,11 +11,11 @@ import pytest
 from importing import log_likelihood, modifier, workspace
 
 import flatppl
+from flatppl.api.module import settings_of
 from flatppl.importers import documents
 from flatppl.importers.formats import from_json
 from flatppl.importers.json_patch import patched
 from flatppl.pyhf import PatchSet
-from flatppl.settings import settings_of
 
 TEXT = json.dumps(workspace())
 

@@ -17,13 +17,13 @@ from flatfit.objective.staged import StagedObjective
 from flatfit.problems import InputError, listed
 from flatppl import Integration, Module
 from flatppl import program as P
-from flatppl.api.module import graph_of, target_of
+from flatppl.api.module import graph_of, settings_of, target_of
 from flatppl.executors.numpy_executor import Backend
 from flatppl.graph import nodes as graph
 from flatppl.measures.base import Lowering, Term
 from flatppl.measures.fundamental import indicator
 from flatppl.program import Node
-from flatppl.settings import Settings, settings_of
+from flatppl.settings import Settings
 from flatppl.target import Target
 from flatppl.values.data import nodes_of
 

@@ -96,6 +96,9 @@ def _from_profiles(objective: Objective, box: Box, end: Solution, noise: float) 
     ridge = mask(level.any(axis=1) | (is_long & is_singular)) & (heading == 0)
     # No curvature at all, and yet a fall on both sides: a level stretch between two kinks or jumps.
     corner = mask(~level.any(axis=1)) & (curvature.diagonal() == 0)
+    if corner.any():  # a smooth flat top, such as that of a fourth power, has some curvature beside it
+        beside = objective.derivatives(box.towards(x, x + corner * 1e-6 * (1 + np.abs(x)))[None]).curvature
+        corner &= ~(np.abs(objective.structure.diagonal(beside)[0]) > 0)
     ridge = (ridge | (in_flat_directions & ridge.any() & (heading == 0))) & ~corner
     if not (ridge.any() or heading.any() or corner.any()):
         # A profile that falls long before the curvature says it should belongs to a flat top.

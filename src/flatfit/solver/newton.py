@@ -247,7 +247,7 @@ class _Climb:
         point = self.objective.derivatives(trial, lanes.data)
         gain = point.value - lanes.value
         # Where rounding hides the gain, the gradients still show it.
-        noise = 1e-7 + 1e-12 * np.abs(lanes.value)
+        noise = 1e-7 + 10 * self.objective.tolerance**2 + 1e-12 * np.abs(lanes.value)
         ratio = gain / promised
         if (slight := ~(promised >= noise)).any():
             gain = np.where(slight & (np.abs(gain) < noise), np.vecdot(step, lanes.gradient + point.gradient) / 2, gain)

@@ -16,7 +16,7 @@ from flatppl.errors import CompilationError, Location, Span
 from flatppl.graph import nodes as graph
 from flatppl.measures.base import Measure
 from flatppl.measures.likelihood import Likelihood
-from flatppl.settings import settings_of
+from flatppl.settings import Settings
 from flatppl.values.data import Fields, Items, Tensor, Text, Tuple, Value
 from flatppl.values.functions import Function
 from flatppl.values.sets import Set, enclosing
@@ -206,8 +206,7 @@ class Parameter:
 class Parameters(Mapping[str, Parameter]):
     """The `elementof` bindings of a module, in source order."""
 
-    def __init__(self, module: Module) -> None:
-        settings = settings_of(module)
+    def __init__(self, module: Module, settings: Settings | None) -> None:
         self._parameters: dict[str, Parameter] = {}
         for name, binding in module.bindings.items():
             if binding.kind != "parameter":

@@ -20,10 +20,11 @@ from flatppl.api.faults import with_faults
 from flatppl.api.signatures import fields_text, leaves_of, named_schemas, schema_of, schema_text, to_arrays, to_python
 from flatppl.errors import CompilationError
 from flatppl.executors.jax_executor import DTYPES, JaxProgram, as_precision
+from flatppl.executors.jax_gradient import ScalarProgram
 from flatppl.measures.base import Integration, Lowering
 from flatppl.measures.sampling import as_returned
 from flatppl.program import Node
-from flatppl.program.optimize import optimize
+from flatppl.program.optimize import optimize_for_xla
 from flatppl.values.data import Tuple, Value, nodes_of
 from flatppl.values.requirements import INDEX_OUT_OF_RANGE, INVALID_PARAMETER
 from flatppl.values.states import is_state
@@ -94,15 +95,17 @@ class _Program:
         self._inputs, self._data, self._outputs, self._options = inputs, data, outputs, options
 
     @cached_property
-    def _built(self) -> tuple[JaxProgram, list[Node], list[str]]:
+    def _built(self) -> tuple[JaxProgram | ScalarProgram, list[Node], list[str]]:
         outputs, reports = with_faults(self._outputs, self._inputs)
         if self._options.checks == "nan":
             reports.pop(INVALID_PARAMETER, None)
-        outputs = optimize([*outputs, *reports.values()], self._inputs, self._options.sufficient_statistics)
+        outputs = optimize_for_xla([*outputs, *reports.values()], self._inputs, self._options.sufficient_statistics)
         body, summaries = (
             P.close(self._inputs, outputs) if self._data else (P.Body(tuple(self._inputs), tuple(outputs)), [])
         )
-        return JaxProgram(body.inputs, body.outputs, self._options.precision), summaries, list(reports)
+        is_scalar = [(node.shape, node.kind) for node in self._outputs] == [((), P.Kind.REAL)]
+        program = (ScalarProgram if is_scalar else JaxProgram)(body.inputs, body.outputs, self._options.precision)
+        return program, summaries, list(reports)
 
     def prepare(self, values: Sequence[Node]) -> list[Any]:
         """What the program reads of these values of `data`."""

@@ -11,14 +11,14 @@ import numpy as np
 from flatppl import program as P
 from flatppl.api.bindings import reached
 from flatppl.api.compiled import Options
-from flatppl.api.module import Module, evaluator_of, externals_of, graph_of, target_of, unit_of
+from flatppl.api.module import Module, evaluator_of, externals_of, graph_of, settings_of, target_of, unit_of
 from flatppl.api.query import Query, input_nodes
 from flatppl.errors import CompilationError, Unknown, quoted, suggestion
 from flatppl.graph import nodes as graph
 from flatppl.measures.base import summed
 from flatppl.measures.likelihood import Likelihood
 from flatppl.program import Kind, Node
-from flatppl.settings import ParameterSettings, settings_of
+from flatppl.settings import ParameterSettings
 from flatppl.target import Block, Space
 from flatppl.values.data import Fields, Record, Table, Value, nodes_of, numbers, stand_in, tensor, with_nodes
 from flatppl.values.sets import Box, RecordSet, Set

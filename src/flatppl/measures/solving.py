@@ -185,7 +185,13 @@ def _image(node: Node, widest: ArraySet, supports: Mapping[Node, ArraySet]) -> A
     if not isinstance(widest, Box) or node.kind != Kind.REAL or not P.depends(node, supports):
         return widest
     low, high = map(P.unbroadcast, _ends(node, supports))
-    return replace(widest, low=low, high=high)
+    read = [supports[x] for x in P.variables([node]) if x in supports and x.size <= node.size]
+    is_hull = any(
+        getattr(part, "is_hull", False) or (isinstance(part, Constrained) and part.constraint != "ordered")
+        for values in read
+        for part in values.parts()
+    )
+    return replace(widest, low=low, high=high, is_hull=is_hull)
 
 
 def image_of(expression: Value, supports: Mapping[Node, ArraySet]) -> Set:

@@ -106,6 +106,8 @@ class Box(ArraySet):
     open_low: Any = False
     #: In a real array, where only whole numbers belong.
     whole: Any = False
+    #: Whether it only encloses a set of fewer dimensions, such as a shifted simplex.
+    is_hull: bool = False
 
     def template(self, name: str) -> Value:
         low, high = P.value_range(self.low, True)[0], P.value_range(self.high, True)[1]
@@ -348,7 +350,8 @@ def product_of(sets: Sequence[Set]) -> Set:
         return P.concatenate([P.broadcast(getattr(box, attribute), box.shape or (1,)) for box in boxes])
 
     masks = joined("open_low").value, joined("is_discrete").value
-    return Box(joined("low"), joined("high"), *masks, shape=shape, levels=levels, kind=kind)
+    is_hull = any(box.is_hull for box in boxes)
+    return Box(joined("low"), joined("high"), *masks, is_hull, shape=shape, levels=levels, kind=kind)
 
 
 def type_of(value: Value) -> Set:
