@@ -45,7 +45,7 @@ def test_laplace_and_evidence():
     y = one_way()[1]
     module = flatppl.flatppl(SOURCE).set(observed=y.ravel(), group=GROUP)
     logs = np.linspace(-3, 3, 301)
-    same = GROUP == GROUP[:, None]
+    same = GROUP[:, None] == GROUP
     given = [stats.multivariate_normal.logpdf(y.ravel(), cov=100 + np.exp(2 * s) * same + np.eye(60)) for s in logs]
     exact = special.logsumexp(given + stats.norm.logpdf(logs, 0, 0.5), b=logs[1] - logs[0])
     evidence = flatfit.evidence(module)

@@ -8,11 +8,10 @@ from __future__ import annotations
 
 import copy
 import math
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -25,6 +24,7 @@ from flatfit.objective import faults
 from flatfit.objective.base import Array, Box, Derivatives, Hint, Objective
 from flatfit.objective.structure import unit_scales
 from flatppl import program as P
+from flatppl.executors.numpy_executor import single_threaded_blas
 from flatppl.measures.base import map_terms
 
 #: The step of a difference, in conditional standard errors.
@@ -38,18 +38,6 @@ _COSTLY, _WORK_OF_CALLS = 1.5e7, 5e6
 _MOST_NUMBERS, _WORTH_THREADS = 2**19, 3000
 #: On a closed end of its set a parameter may have no slope, as a correlation at 1, so it is taken this far inside.
 _INSIDE = 1e-10
-
-
-@cache
-def _controller(has_scipy: bool) -> Any:
-    from threadpoolctl import ThreadpoolController
-
-    return ThreadpoolController()
-
-
-def _blas() -> Any:
-    """SciPy brings a BLAS of its own, so the libraries are looked for again once that is loaded."""
-    return _controller("scipy.linalg" in sys.modules)
 
 
 class Marginal(Objective):
@@ -102,7 +90,7 @@ class Marginal(Objective):
     def running(self) -> Iterator[None]:
         """NaN is an answer like any other. BLAS's threads cost more than they give, except on huge dense blocks."""
         is_limited = self.is_costly and self.programs.structure.fronts.largest < _WORTH_THREADS
-        with np.errstate(all="ignore"), _blas().limit(limits=1, user_api="blas") if is_limited else nullcontext():
+        with np.errstate(all="ignore"), single_threaded_blas() if is_limited else nullcontext():
             yield
 
     def data_sets(self, count: int, lanes: Array | None) -> Array:

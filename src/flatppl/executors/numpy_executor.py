@@ -111,7 +111,8 @@ def _pool(process: int) -> ThreadPoolExecutor:
 
 
 @cache
-def _blas() -> Any:
+def _blas(has_scipy: bool) -> Any:
+    """SciPy brings a BLAS of its own, so the libraries are looked for again once that is loaded."""
     from threadpoolctl import ThreadpoolController
 
     return ThreadpoolController()
@@ -120,7 +121,7 @@ def _blas() -> Any:
 @contextmanager
 def single_threaded_blas() -> Iterator[None]:
     """On small matrices and chunks BLAS's own threads cost more than they give."""
-    with _blas().limit(limits=1, user_api="blas"):
+    with _blas("scipy.linalg" in sys.modules).limit(limits=1, user_api="blas"):
         yield
 
 
