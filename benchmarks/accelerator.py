@@ -16,7 +16,8 @@ def peak_on_background(n, rng):
     source = f"""
     seen = external(cartpow(reals, {n}))
     m = elementof(reals); s = elementof(posreals); rate = elementof(posreals); f = elementof(unitinterval)
-    L = likelihoodof(functionof(iid(superpose(weighted(f, Normal(m, s)), weighted(1 - f, Exponential(rate))), {n})), seen)"""
+    mixture = superpose(weighted(f, Normal(m, s)), weighted(1 - f, Exponential(rate)))
+    L = likelihoodof(functionof(iid(mixture, {n})), seen)"""
     return source, {"seen": y}, {"m": 4.8, "s": 0.4, "rate": 0.3, "f": 0.1}
 
 

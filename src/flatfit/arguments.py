@@ -73,7 +73,10 @@ class Setup:
         except NoFiniteStart as failure:
             fault = self.objective.fault(failure.tried) or "the log density, or a derivative of it, is NaN or infinite"
             where = "at the start" if len(failure.tried) == 1 else "at any of the starts that were tried"
-            message = f"there is no finite log density {where}. {fault}. Correct the data or the model, or give a valid `start`."
+            message = (
+                f"there is no finite log density {where}. {fault}. "
+                "Correct the data or the model, or give a valid `start`."
+            )
             labels = self.coordinates.labels_of(np.flatnonzero(self.box.free))
             raise FitError([Problem("no_finite_start", tuple(labels), message)]) from None
 
@@ -160,7 +163,8 @@ def box_and_start(coordinates: Coordinates, choices: Choices) -> tuple[Box, Arra
     )
     if (empty := ~(box.low < box.high) & box.free).any():
         raise InputError(
-            f"`bounds` leave no room for {listed(coordinates.labels_of(np.flatnonzero(empty)))}; to hold a value use `fixed`"
+            f"`bounds` leave no room for {listed(coordinates.labels_of(np.flatnonzero(empty)))}; "
+            "to hold a value use `fixed`"
         )
     wanted = np.where(np.isnan(choices.fixed), choices.start, choices.fixed)
     start = gathered(wanted)
@@ -187,7 +191,8 @@ def with_held_exposed(density: Density, choices: Choices) -> Density:
         density = density.exposing(np.flatnonzero(held))
         if (tied := ~np.isnan([choices.low, choices.high]).all(axis=0) & (density.coordinates.own < 0)).any():
             raise InputError(
-                f"{listed([density.coordinates.labels[at] for at in np.flatnonzero(tied)])} follows from the other elements, so it takes no bounds"
+                f"{listed([density.coordinates.labels[at] for at in np.flatnonzero(tied)])} "
+                "follows from the other elements, so it takes no bounds"
             )
     return density
 

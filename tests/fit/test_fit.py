@@ -57,7 +57,8 @@ def test_a_start_at_the_maximum(source):
 
 
 def test_a_posterior_is_the_default_target_and_has_no_jacobian():
-    source = "r ~ Gamma(3.0, 2.0); k ~ Poisson(r); L = likelihoodof(kernelof(k, r), 4); post = bayesupdate(L, lawof((r = r)))"
+    source = """r ~ Gamma(3.0, 2.0); k ~ Poisson(r)
+    L = likelihoodof(kernelof(k, r), 4); post = bayesupdate(L, lawof((r = r)))"""
     fit = flatfit.fit(flatppl.flatppl(source))
     assert fit.target == "post" and fit.values["r"] == pytest.approx(6 / 3)
 
@@ -231,7 +232,10 @@ def test_an_interval_that_meets_a_higher_maximum_says_so():
 
 
 def test_a_small_fit_imports_neither_jax_nor_scipy():
-    code = f"import sys, flatfit, flatppl; print(flatfit.fit(flatppl.flatppl({SHARES!r})).ok, 'jax' in sys.modules, 'scipy' in sys.modules)"
+    code = (
+        f"import sys, flatfit, flatppl; print(flatfit.fit(flatppl.flatppl({SHARES!r})).ok, "
+        "'jax' in sys.modules, 'scipy' in sys.modules)"
+    )
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "True False False\n"
 
 

@@ -29,7 +29,7 @@ TRANSLATED = {
     "mixture": lambda p: jnp.logaddexp(-((Y - p[0]) ** 2), p[1] - (Y - p[2]) ** 4).sum(),
     "shapes": lambda p: jnp.sum(jnp.outer(p, p[::-1]).T.reshape(9)[1::2] ** 3 * jnp.arange(4) / jnp.max(p)),
     "joins": lambda p: jnp.sum(jnp.diff(jnp.concatenate([jnp.stack([p[-1], p[1]]), p])) ** -2),
-    "choices": lambda p: jnp.where(Y > p[0], jnp.clip(p[1] * Y, 0, 1), abs(p[2] - Y) ** 1.5).sum(),
+    "choices": lambda p: jnp.where(p[0] < Y, jnp.clip(p[1] * Y, 0, 1), abs(p[2] - Y) ** 1.5).sum(),
     "products": lambda p: jnp.tanh(p @ (X.T * p[0]) @ X).sum() + special.xlogy(1.0 * COUNTS, p[1]).sum(),
     "data_only": lambda p: jnp.sum(jnp.sort(Y) * jnp.sin(p[0] * (jnp.arange(7) // 2))) * jax.lax.stop_gradient(p[1]),
 }

@@ -23,7 +23,7 @@ CASES = {
     "nonlinear scan": ("Normal.(scan((s, e, p) -> p.u * tanh(s + p.v * e) + p.w, b[4], x, p), 1.0)", "y"),
     "switching scan": ("Normal.(scan((s, e, p) -> p.u * s + ifelse(s > 0.5, -p.v, p.w), b[4], x, p), 1.0)", "y"),
     "record scan": (
-        "Normal.(scan((s, e, p) -> (m = p.u * s.m - p.v * s.v + e, v = s.m + p.w * s.v), (m = b[4], v = 0), x, p).m, 2.0)",
+        "Normal.(scan((s, e, p) -> (m = p.u*s.m - p.v*s.v + e, v = s.m + p.w*s.v), (m = b[4], v = 0), x, p).m, 2.0)",
         "y",
     ),
     "Gaussian process": ("MvNormal(b[4] .* t, K)", "sin.(t)"),

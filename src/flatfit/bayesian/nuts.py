@@ -127,7 +127,7 @@ class _Run:
         self.w = self.frame.from_free(starts)
 
     def blocks(self, count: int, acceptance: float | None = None) -> tuple[Array, Array]:
-        """The points in the frame's coordinates, and which transitions diverged. With an `acceptance` rate, the step sizes adapt to it."""
+        """The points in the frame's coordinates, and which diverged. The step sizes adapt to any `acceptance` rate."""
         metric, seeds = self.metric, self.rng.integers(2**31, size=(CHAINS, count))
 
         def chain(index: int) -> list[Array]:

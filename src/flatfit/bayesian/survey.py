@@ -24,8 +24,8 @@ def _scanned(density: FreeDensity) -> Landscape | None:
     if hierarchy is None or not (hierarchy.is_centred or hierarchy.is_scaled):
         return None
     nested = nested_of(density, [Mode(density.from_box(density.with_jacobian().start), np.eye(density.size), 0.0)])
-    mode = nested and nested.scanned()
-    return mode and with_tails(density, Landscape([mode], has_mode=False))
+    mode = nested.scanned() if nested else None
+    return with_tails(density, Landscape([mode], has_mode=False)) if mode else None
 
 
 def _with_scales_held(density: FreeDensity, search: bool | None) -> Landscape | None:

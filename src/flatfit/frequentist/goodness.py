@@ -109,7 +109,7 @@ class _DevianceJob(ToyJob):
         (sets,) = self.generator(*piece)
         if not self._programs:
             data: Any = stand_in(sets.like, "data")
-            theta = self.setup.coordinates.theta  # type: ignore[attr-defined]
+            theta = self.setup.coordinates.theta
             cells = _cells(self.generator.experiment.terms(data), theta)[0]
             self._programs.append(
                 Batched([theta, *nodes_of(data)], [P.total(P.where(self.counted, cells, 0.0))], "numpy")

@@ -225,7 +225,10 @@ def _ends(peak: Peak, sigmas: float) -> list[float] | Array:
 
 def _higher(name: str, peak: Peak, first: Maximum) -> Problem:
     gain = peak.maximum.value - first.value
-    message = f"the profile of `{name}` met a maximum that is higher by {gain:.3g}, so the fit was only a local one. Use `better_fit`."
+    message = (
+        f"the profile of `{name}` met a maximum that is higher by {gain:.3g}, "
+        "so the fit was only a local one. Use `better_fit`."
+    )
     return Problem("not_converged", (name,), message)
 
 
@@ -250,7 +253,8 @@ def interval_of(setup: Setup, maximum: Maximum, name: str, level: float, make_fi
             Problem(
                 "not_converged",
                 (name,),
-                f"the profile of `{name}` could not be followed to an end, or has no maximum to start from. Look at `profile`, and at the problems of the fit.",
+                f"the profile of `{name}` could not be followed to an end, or has no maximum to start from. "
+                "Look at `profile`, and at the problems of the fit.",
             )
         )
     for edge in edges:
@@ -275,7 +279,8 @@ def _points(peak: Peak, name: str, points: Any) -> Array:
         if points < 2:
             raise InputError("`points` must be at least 2, or a list of values")
         x = peak.maximum.x[index]
-        return np.linspace(*along.towards(x, x + 3 * peak.first_step(index) * np.array([-1, 1])), int(points))
+        low, high = along.towards(x, x + 3 * peak.first_step(index) * np.array([-1, 1]))
+        return np.linspace(low, high, int(points))
     values = np.array(points, float, ndmin=1)
     if values.ndim != 1 or not values.size or not (along.contains(values) & np.isfinite(values)).all():
         raise InputError(
@@ -302,7 +307,10 @@ def profile_of(setup: Setup, maximum: Maximum, name: str, points: Any, make_fit:
                 heights[row] = -np.inf
     problems, better = [], None
     if (failed := np.isnan(heights)).any():
-        message = f"the fit did not converge at {failed.sum()} points of the profile of `{name}`, the first at {values[failed][0]:g}; they are NaN."
+        message = (
+            f"the fit did not converge at {failed.sum()} points of the profile of `{name}`, "
+            f"the first at {values[failed][0]:g}; they are NaN."
+        )
         problems.append(Problem("not_converged", (name,), message))
     if peak.is_below(heights).any():
         peak = peak.climbed_from(x[np.nanargmax(heights)])

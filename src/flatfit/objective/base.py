@@ -122,7 +122,8 @@ class Box:
 
     @classmethod
     def unbounded(cls, size: int) -> Box:
-        return cls(np.full(size, -np.inf), np.full(size, np.inf), *np.zeros((2, size), bool), np.ones(size, bool))
+        never = np.zeros(size, bool)
+        return cls(np.full(size, -np.inf), np.full(size, np.inf), never, never.copy(), ~never)
 
     def holding(self, held: Any) -> Box:
         """With more coordinates held: those of an index, or of a mask per lane."""

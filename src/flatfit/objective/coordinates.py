@@ -76,7 +76,8 @@ class Coordinates:
         found = self.elements(name, what)
         if found.size != 1:
             raise InputError(
-                f"{what} needs one number, but `{name}` has {found.size}; name one, such as `{self.labels[found.flat[0]]}`"
+                f"{what} needs one number, but `{name}` has {found.size}; "
+                f"name one, such as `{self.labels[found.flat[0]]}`"
             )
         return int(found.flat[0])
 
@@ -156,9 +157,8 @@ class ModelCoordinates(Coordinates):
     def __init__(self, space: Space, names: Mapping[str, str]) -> None:
         """`names` gives the name that a block is shown by, where that is not its own."""
         self.space = space
-        self.box = Box(
-            *map(space.ends, ("low", "high", "open_low", "open_high")), np.ones(space.ends("low").size, bool)
-        )
+        ends = {name: space.ends(name) for name in ("low", "high", "open_low", "open_high")}
+        self.box = Box(**ends, free=np.ones(ends["low"].size, bool))
         self.position, self.log_volume = space.from_box(space.split(self.theta))
         members = [as_reals(node) for node in nodes_of(self.position)]
         self.flat = P.concatenate([P.flatten(member) for member in members])
@@ -171,7 +171,9 @@ class ModelCoordinates(Coordinates):
             self.parameters.append(
                 Parameter(names.get(block.name, block.name), member.shape, *places, member.shape != block.values.shape)
             )
-            is_direct = block.chart.is_identity or (self.parameters[-1].is_complex and isinstance(block.values, sets.Box))
+            is_direct = block.chart.is_identity or (
+                self.parameters[-1].is_complex and isinstance(block.values, sets.Box)
+            )
             direct = np.arange(member.size) if is_direct else np.full(member.size, -1)
             direct = block.chart.own_coordinates(member.size) if isinstance(block.chart, ExposedChart) else direct
             own.append(np.where(direct < 0, -1, direct + coordinate))

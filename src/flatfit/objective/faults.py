@@ -23,7 +23,10 @@ def _cause(term: Term, cell: tuple[int, ...], theta: Node, x: Array) -> str:
     law = f"`{term.family.__name__}`"
     for (name, domain), given in zip(term.family.parameters.items(), rest, strict=False):
         if np.isnan(given).any():
-            return f"`{name}` of {law} is NaN: look for the logarithm or root of a negative number, or an index out of range"
+            return (
+                f"`{name}` of {law} is NaN: look for the logarithm or root of a negative number, "
+                "or an index out of range"
+            )
         if not np.all(domain.test(P.constant(given)).value):
             return (
                 f"`{name}` of {law} is {np.array2string(np.asarray(given), threshold=8)}, but must be {domain.wording}"
@@ -47,7 +50,7 @@ def explain(terms: Sequence[Term], theta: Node, points: Array) -> str | None:
     wrong = ~np.isfinite(HostProgram([theta], [term.log_density], "numpy")(points[best])[0])
     cause = _cause(term, tuple(np.argwhere(wrong)[0]), theta, points[best])
     more = f" (and {wrong.sum() - 1} more)" if wrong.sum() > 1 else ""
-    if term.origin is None:
+    if term.origin is None or term.origin.span is None:
         return f"a term{position(wrong)}{more}: {cause}"
     source, line, _ = term.origin.span.location
     return f"`{term.origin.name}` ({source}, line {line}){position(wrong)}{more}: {cause}"

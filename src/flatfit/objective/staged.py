@@ -229,7 +229,7 @@ class StagedObjective(Objective):
     def in_basis(self, origin: Array, basis: Array) -> Objective:
         u = P.variable("u", basis.shape[1:])
         moved = {self.programs.theta: origin + P.matmul(P.constant(basis), u)}
-        return StagedObjective(u, [Term(*P.substitute(self._bound([total_of(self.programs.terms)]), moved))])
+        return StagedObjective(u, [Term(P.substitute(self._bound([total_of(self.programs.terms)]), moved)[0])])
 
     def fault(self, x: Array) -> str | None:
         return faults.explain(map_terms(self._bound, self.programs.terms), self.programs.theta, x)

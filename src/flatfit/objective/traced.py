@@ -161,6 +161,6 @@ def objective_of(function: Callable[[Any], Any], closed: Any, size: int, backend
     """`closed` is the trace of `function`. It gets the stages if they reach, unless `backend` asks for JAX."""
     staged = None
     if backend != "jax" and not any(jax.dtypes.issubdtype(x.dtype, jax.dtypes.extended) for x in closed.consts):
-        checksums = tuple(hashlib.sha256(np.ascontiguousarray(x)).digest() for x in closed.consts)
+        checksums = tuple(hashlib.sha256(np.ascontiguousarray(x).data).digest() for x in closed.consts)
         staged = _staged(_Call(_Trace.of(closed), checksums, closed), size, backend)
     return staged or FunctionObjective(function, size)

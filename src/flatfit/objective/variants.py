@@ -40,7 +40,11 @@ def _clauses(condition: Node, holds: bool = True) -> Iterator[Node]:
     elif op is (P.logical_and if holds else P.logical_or):
         for arg in condition.args:
             yield from _clauses(arg, holds)
-    elif op.moves or (len(condition.args) == 1 and isinstance(op, P.Elementwise) and condition.args[0].kind == Kind.BOOL) or (isinstance(op, P.LastAxis) and op.name == "any" and not holds):
+    elif (
+        op.moves
+        or (len(condition.args) == 1 and isinstance(op, P.Elementwise) and condition.args[0].kind == Kind.BOOL)
+        or (isinstance(op, P.LastAxis) and op.name == "any" and not holds)
+    ):
         yield from _clauses(condition.args[0], holds)
     elif op in (P.less, P.less_equal) and condition.args[0].kind == Kind.REAL:
         a, b = condition.args

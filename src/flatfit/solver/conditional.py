@@ -36,7 +36,7 @@ def conditional(
     """
     starts = predicted(objective, near, box, held, values)
     found = climb(objective, starts, box.holding(held), lanes=lanes, tolerance=tolerance, is_near=True)
-    for lane in np.flatnonzero(~found.converged):
+    for lane in np.flatnonzero(~found.converged).tolist():
         row, data = slice(lane, lane + 1), None if lanes is None else lanes[lane : lane + 1]
         own = box.holding(held[lane])
         again = climb(

@@ -95,7 +95,7 @@ def _from_profiles(objective: Objective, box: Box, end: Solution, noise: float) 
     is_long = seen.level_for.max(axis=1) > 30 * probes.conditional_errors(objective, end)[seen.indices]
     ridge = mask(level.any(axis=1) | (is_long & is_singular)) & (heading == 0)
     # No curvature at all, and yet a fall on both sides: a level stretch between two kinks or jumps.
-    corner = mask(~level.any(axis=1)) & (curvature.diagonal() == 0)
+    corner = mask(level.sum(axis=1) == 0) & (curvature.diagonal() == 0)
     if corner.any():  # a smooth flat top, such as that of a fourth power, has some curvature beside it
         beside = objective.derivatives(box.towards(x, x + corner * 1e-6 * (1 + np.abs(x)))[None]).curvature
         corner &= ~(np.abs(objective.structure.diagonal(beside)[0]) > 0)
@@ -111,7 +111,7 @@ def _from_profiles(objective: Objective, box: Box, end: Solution, noise: float) 
 
 
 def _if_regular(objective: Objective, box: Box, end: Solution) -> Maximum | None:
-    """A converged climb is regular, unless it is very ill-conditioned or on a ridge that runs into an end of the box."""
+    """A converged climb is regular, unless it is very ill-conditioned or on a ridge that runs into a bound."""
     x, value = end.x[0], float(end.value[0])
     push = np.abs(end.gradient[0]) * probes.conditional_errors(objective, end)
     if (barely_pressed := box.free & ~end.moving[0] & (push < 1e-5)).any():

@@ -9,6 +9,7 @@ from __future__ import annotations
 import enum
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, fields
+from typing import Any
 
 import numpy as np
 
@@ -63,7 +64,7 @@ class Solution:
         return np.asarray(self.status == Status.CONVERGED)
 
     def __getitem__(self, lanes: Array | list[int] | slice) -> Solution:
-        return Solution(*(getattr(self, item.name)[lanes] for item in fields(self)[:-1]), self.path)
+        return Solution(**{name: value if name == "path" else value[lanes] for name, value in vars(self).items()})
 
     def assign(self, lane: int, other: Solution) -> None:
         for item in fields(self)[:-1]:
@@ -71,7 +72,8 @@ class Solution:
 
     @classmethod
     def joined(cls, *parts: Solution) -> Solution:
-        return cls(*(np.concatenate([getattr(part, item.name) for part in parts]) for item in fields(cls)[:-1]))
+        columns: list[Any] = [np.concatenate([getattr(part, item.name) for part in parts]) for item in fields(cls)[:-1]]
+        return cls(*columns)
 
 
 def blas_for(objective: Objective) -> AbstractContextManager[None]:
@@ -314,8 +316,9 @@ def climb(
     )
     with np.errstate(all="ignore"), blas_for(objective):
         point = objective.derivatives(x, data)
-        counts = np.zeros((4, len(x)), int)
-        result = Solution(x.copy(), x.copy(), *(array.copy() for array in point), np.zeros(x.shape, bool), *counts)
+        columns: list[Any] = [array.copy() for array in (x, x, *point)]
+        columns += [np.zeros(x.shape, bool), *np.zeros((4, len(x)), int)]
+        result = Solution(*columns)
         result.status[:] = Status.NO_FINITE_START
         state = _Lanes(x, data, box, Derivatives(*(np.array(array) for array in point)))
         state.radius[:] = 1.0 if is_cautious else np.inf

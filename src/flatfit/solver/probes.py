@@ -136,7 +136,7 @@ def profiles(objective: Objective, box: Box, end: Solution, indices: Array, nois
 def is_asymptote(objective: Objective, box: Box, below: Array) -> Array:
     """For points below a level stretch: whether the way back up never ends.
 
-    Newton's method reaches the end of a ridge in a few steps, but gains only a fixed share in each step up an asymptote.
+    Newton's method reaches the end of a ridge in a few steps, but gains only a fixed share a step up an asymptote.
     """
     known = np.isfinite(below).all(axis=1)
     result = np.zeros(len(below), bool)

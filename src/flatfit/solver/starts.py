@@ -48,7 +48,7 @@ class Candidates:
         self.rng, self.free = np.random.default_rng(0), np.flatnonzero(box.free)
         hints, known = objective.hints(), {}
         self.options: dict[int, Array] = {}
-        for index in self.free:
+        for index in self.free.tolist():
             key = (hints[index], box.low[index], box.high[index])
             if key not in known:
                 known[key] = _options(*key)

@@ -109,8 +109,10 @@ class Pass:
 
         for (node, axis), axes in sorted(self.stages.items(), key=lambda item: item[0][0].serial):
             args, shape = arguments(node, axes), shortened(node.shape, axis)
-            fixed_shape = {P.Reshape: P.reshape, P.Broadcast: P.broadcast}.get(type(node.op))
-            new[node, axis] = fixed_shape(args[0], shape) if fixed_shape else node.op.rebuild(node, args)
+            if isinstance(node.op, P.Reshape | P.Broadcast):
+                new[node, axis] = (P.reshape if isinstance(node.op, P.Reshape) else P.broadcast)(args[0], shape)
+            else:
+                new[node, axis] = node.op.rebuild(node, args)
         return P.Body(
             inputs, tuple(node.op.rebuild(node, arguments(node, _summed_rows(node) or {})) for node in self.sums)
         )

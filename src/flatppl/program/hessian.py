@@ -61,7 +61,9 @@ def _template(op: ew.Elementwise, count: int) -> tuple[list[Node], dict[tuple[in
     args = [variable("argument") for _ in range(count)]
     found: dict[tuple[int, int], Node | None] = {}
     for i, slope in enumerate(op.partials(*args, op(*args))):
-        for j in range(i, count if slope is not None else 0):
+        if slope is None:
+            continue
+        for j in range(i, count):
             try:
                 second = None if slope is NotImplemented else gradient(cast(slope, Kind.REAL), [args[j]])[0]
             except NotStaged:

@@ -55,7 +55,7 @@ def _mul(a: Node, b: Node) -> Node | None:
     for factor, other in ((a, b), (b, a)):
         if (value := uniform_value(factor)) in (1, -1):
             return other if value == 1 else -other
-    # One order, so that both spellings are one node. Constants go first, since their age differs between equal programs.
+    # One order, so that both spellings are one node. Constants go first, as their age differs between equal programs.
     return b * a if (a.value is None, a.serial) > (b.value is None, b.serial) else None
 
 

@@ -257,9 +257,9 @@ def _summed_entries(node: Node, index: int, port: Port, coefficient: Factors) ->
         return np.broadcast_to(columns.reshape(-1, 1, 1), lanes), scaled
     if isinstance(op, ScatterAdd) and node.ndim == 1 and node.args[1].value is not None:
         targets = np.tile(node.args[1].value.reshape(-1), port.width)
-        order = np.argsort(targets, kind="stable")
+        by_target = np.argsort(targets, kind="stable")
         rank = np.empty_like(targets)
-        rank[order] = np.arange(targets.size) - np.searchsorted(targets[order], targets[order])
+        rank[by_target] = np.arange(targets.size) - np.searchsorted(targets[by_target], targets[by_target])
         padded = np.full((rank.max() + 1, node.size), NOWHERE)
         padded[rank, targets] = columns.reshape(-1)
         return padded, reshape(scatter_add(flatten(values), rank * node.size + targets, padded.size), padded.shape)

@@ -66,7 +66,7 @@ class _Packer:
         groups = self.classes(operands)
         if max(map(len, groups)) < _FEWEST_PACKED:
             return None
-        parts = []
+        parts: list[Node] = []
         for group in groups:
             members = tuple(operands[position] for position in group)
             is_worth = len(members) >= _FEWEST_PACKED and members[0].size < 4096
@@ -78,7 +78,7 @@ class _Packer:
         if max(map(len, groups)) < _FEWEST_PACKED:
             return None
         starts = np.cumsum([0, *(part.shape[0] for part in parts)])
-        pieces, order = [], []
+        pieces, order = list[Node](), []
         for group in groups:
             members = tuple(parts[position] for position in group)
             rows = (len(members) * members[0].shape[0], *node.shape[1:])

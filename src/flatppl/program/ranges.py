@@ -67,7 +67,7 @@ def uniform_value(node: Node) -> float | None:
 def without_proven_checks(node: Node) -> Node:
     """A rewrite rule for the checks whose operands were not known when they were built, as inside a broadcast."""
     if node.op is ew.less_equal and any(arg.value is not None for arg in node.args):
-        return broadcast(at_least(*node.args[::-1]), node.shape)
+        return broadcast(at_least(node.args[1], node.args[0]), node.shape)
     return node
 
 

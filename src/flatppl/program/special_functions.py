@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from flatppl.program.elementwise import INF, Elementwise, exp, expm1, log, log1p, special, square, where, xlogy
+from flatppl.program.elementwise import INF, Elementwise, exp, expm1, log, log1p, special, square, where
 from flatppl.program.node import Node, Operand, constant
 
 LOG_ROOT_2PI = 0.5 * math.log(2 * math.pi)
