@@ -22,10 +22,11 @@ from flatfit.bayesian.modes import (
     root_of,
     tails,
 )
-from flatfit.objective.base import Array, Box
+from flatfit.objective.base import Array, Box, Objective
 from flatfit.objective.structure import DENSE, cholesky
 from flatfit.solver.newton import Status, climb
 from flatfit.solver.starts import Candidates
+from flatppl import program as P
 
 _ELEMENTS_AT_ONCE = 2**17
 #: How far the marginal density of a scale is followed, in its logarithm. Beyond, the latents lose their digits.
@@ -45,6 +46,36 @@ class _Conditional(NamedTuple):
     log_determinants: Array
 
 
+def _substituted(factors: Array, b: Array, is_transposed: bool = False) -> Array:
+    """For each lane, solves with a lower factor or its transpose. NumPy has no triangular solve for a stack."""
+    x, size = np.zeros(b.shape), b.shape[1]
+    with np.errstate(all="ignore"):
+        for at in reversed(range(size)) if is_transposed else range(size):
+            row, known = (factors[:, :, at], slice(at + 1, None)) if is_transposed else (factors[:, at], slice(at))
+            x[:, at] = (b[:, at] - np.vecdot(row[:, known], x[:, known])) / row[:, at]
+    return x
+
+
+def _solved(objective: Objective, starts: Array) -> tuple[Array, Array, Array]:
+    """The modes, their heights and the factors of their curvature, where one Newton step is exact."""
+    value, gradient, curvature = objective.derivatives(starts, np.arange(len(starts)))
+    factors = cholesky(curvature)
+    half = _substituted(factors, gradient)
+    return starts + _substituted(factors, half, is_transposed=True), value + np.vecdot(half, half) / 2, factors
+
+
+def _climbed(objective: Objective, starts: Array) -> tuple[Array, Array, Array]:
+    size = objective.size
+    end = climb(objective, starts, Box.unbounded(size), tolerance=0.1, most_steps=40, is_near=True)
+    has_start = end.status != Status.NO_FINITE_START
+    factors = cholesky(np.where(has_start[:, None, None], end.curvature, np.eye(size)))
+    # Any Gaussian is a valid proposal, so one that is not at a maximum only costs efficiency.
+    if (rows := np.flatnonzero(np.isnan(factors[:, 0, 0]))).size:
+        positive = DENSE.made_positive(end.curvature[rows], np.ones((rows.size, size), bool))
+        factors[rows] = cholesky(positive * (1 + 1e-8 * np.eye(size)))
+    return end.x, np.where(has_start, end.value, -np.inf), factors
+
+
 class Nested:
     def __init__(self, density: FreeDensity, hierarchy: Hierarchy, modes: list[Mode]) -> None:
         """The latents' climbs start from those of the nearest of the joint `modes`."""
@@ -55,8 +86,10 @@ class Nested:
         self.modes = [Mode(m.centre[outer], root_of(m.root[outer] @ m.root[outer].T), m.height) for m in modes]
         self.starts = np.array([mode.centre[self.inner] for mode in modes])
         self.degrees = 10.0 + 4 * size
-        derivatives = self.objective.programs.derivatives.batched.arithmetic
-        self.integrand = Integrand(self._weigh, 4 * (derivatives + 2000 + 40 * size**2 + size**3 / 3))
+        program = self.objective.programs.derivatives.batched
+        self.is_gaussian = not P.depends(program.outputs[2], program.inputs[:1])
+        steps = 2 if self.is_gaussian else 6
+        self.integrand = Integrand(self._weigh, steps * (program.arithmetic + 2000 + 40 * size**2 + size**3 / 3))
 
     def _conditional(self, outer: Array, starts: Array | None = None) -> _Conditional:
         u, size = np.zeros((len(outer), self.density.size)), self.objective.size
@@ -64,17 +97,11 @@ class Nested:
         objective = self.objective.with_data([self.density.to_box(u)])
         with np.errstate(all="ignore"):
             starts = self.starts[nearest_mode(self.modes, outer)] if starts is None else starts
-            end = climb(objective, starts, Box.unbounded(size), tolerance=0.1, most_steps=40, is_near=True)
-            has_start = end.status != Status.NO_FINITE_START
-            factors = cholesky(np.where(has_start[:, None, None], end.curvature, np.eye(size)))
-            # Any Gaussian is a valid proposal, so one that is not at a maximum only costs efficiency.
-            if (rows := np.flatnonzero(np.isnan(factors[:, 0, 0]))).size:
-                positive = DENSE.made_positive(end.curvature[rows], np.ones((rows.size, size), bool))
-                factors[rows] = cholesky(positive * (1 + 1e-8 * np.eye(size)))
-            is_found = has_start & np.isfinite(factors).all(axis=(1, 2))
-            factors[~is_found], u[:, self.inner] = np.eye(size), end.x
+            modes, heights, factors = (_solved if self.is_gaussian else _climbed)(objective, starts)
+            is_found = np.isfinite(heights + factors.sum(axis=(1, 2)))
+            factors[~is_found], u[:, self.inner] = np.eye(size), np.where(is_found[:, None], modes, starts)
             determinants = np.log(factors.diagonal(0, 1, 2)).sum(axis=1)
-            logs = end.value + self.ends.log_slopes(outer).sum(axis=1) - determinants
+            logs = heights + self.ends.log_slopes(outer).sum(axis=1) - determinants
         return _Conditional(u, np.where(is_found & np.isfinite(logs), logs, -np.inf), factors, determinants)
 
     def _chunks(self, outer: Array) -> list[Array]:
@@ -87,12 +114,8 @@ class Nested:
             u, log_marginal, factors, log_determinants = self._conditional(chunk)
             noise = student_draws(len(u), size, self.degrees, rng)
             log_proposal = log_student(np.vecdot(noise, noise), size, self.degrees) + log_determinants
-            with np.errstate(all="ignore"):
-                for index in reversed(range(size)):  # solves `factor.T @ step = noise` in place
-                    later = np.vecdot(factors[:, index + 1 :, index], noise[:, index + 1 :])
-                    noise[:, index] = (noise[:, index] - later) / factors[:, index, index]
             points.append(u)
-            u[:, self.inner] += noise
+            u[:, self.inner] += _substituted(factors, noise, is_transposed=True)
             logs.append(np.where(log_marginal > -np.inf, self.density.values(u) - log_proposal, -np.inf))
         return np.concatenate(logs), np.vstack(points)
 
