@@ -3,6 +3,11 @@
 A way is a function that does all imports and set-up and returns the job, which returns a list of numbers.
 """
 
+import json
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -339,8 +344,6 @@ def exclusion_test(bins, rng):
     spec = workspace(bins, rng)
 
     def way():
-        import json
-
         import flatfit
         import flatppl
 
@@ -387,3 +390,45 @@ def toys(count, rng):
         return lambda: list(np.mean([one(y) for y in rng.poisson(200 * np.exp(-x / 3), (count, 10))], axis=0))
 
     return Case(ours(source, {}, job), "iminuit", peer, 3e-2)
+
+
+def command(folder, words, read):
+    """A whole process in a temporary folder, which prints JSON."""
+
+    def job():
+        program = Path(sys.executable).with_name(words[0])
+        return read(json.loads(subprocess.run([program, *words[1:]], cwd=folder.name, capture_output=True).stdout))
+
+    return lambda: job
+
+
+@case(100, 1_000_000)
+def command_fit(n, rng):
+    folder, x = tempfile.TemporaryDirectory(), rng.normal(size=n)
+    table = np.column_stack([x, rng.poisson(np.exp(1 + x / 3))])
+    np.savetxt(f"{folder.name}/data.csv", table, "%.6f,%d", header="x,y", comments="")
+    Path(folder.name, "model.flatppl").write_text("""
+    n = external(posintegers); x = external(cartpow(reals, n)); y = external(cartpow(nonnegintegers, n))
+    a = elementof(reals); b = elementof(reals)
+    L = likelihoodof(functionof(Poisson.(exp.(a .+ b .* x))), y)""")
+    script = """if True:
+    import numpy as np, polars
+    from iminuit import Minuit
+    x, y = polars.read_csv("data.csv").to_numpy().T
+    def gradient(a, b):
+        excess = np.exp(a + b * x) - y
+        return excess.sum(), excess @ x
+    minuit = Minuit(lambda a, b: np.sum(np.exp(a + b * x) - y * (a + b * x)), 0.0, 0.0, grad=gradient)
+    minuit.errordef = 0.5
+    print([minuit.migrad().hesse().values[1], minuit.errors[1]])"""
+    words = ["flatfit", "fit", "model.flatppl", "--data", "data.csv", "--json"]
+    way = command(folder, words, lambda fit: [fit["values"]["b"], fit["errors"]["b"]])
+    return Case(way, "a script with iminuit", command(folder, ["python", "-c", script], list), 1e-2)
+
+
+@case(3, 20)
+def command_cls(bins, rng):
+    folder = tempfile.TemporaryDirectory()
+    Path(folder.name, "w.json").write_text(json.dumps(workspace(bins, rng)))
+    way = command(folder, ["flatfit", "cls", "w.json", "--json"], lambda test: [test["cls"]])
+    return Case(way, "pyhf cls", command(folder, ["pyhf", "cls", "w.json"], lambda test: [test["CLs_obs"]]), 2e-2)

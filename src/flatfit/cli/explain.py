@@ -5,9 +5,10 @@ from __future__ import annotations
 from flatfit.arguments import Setup
 from flatfit.objective.density import ModelDensity
 from flatfit.objective.staged import Programs, StagedObjective, total_of
+from flatfit.objective.structure import DENSE
 from flatfit.problems import listed
 from flatppl import program as P
-from flatppl.executors.numpy_executor import repays_compiling, work_of
+from flatppl.executors.numpy_executor import has_accelerator, repays_compiling, work_of
 from flatppl.executors.rows import passes_of
 from flatppl.program.optimize import optimize
 
@@ -38,7 +39,7 @@ def _staged(programs: Programs) -> dict[str, str]:
             "sufficient statistics": _summaries(programs),
         }
     passes = passes_of(program.outputs)
-    compiled = [rows for rows in passes if rows.is_elementwise]
+    compiled = [rows for rows in passes if rows.is_elementwise or has_accelerator()]
     work = sum(work_of(rows.body(rows.length).outputs, 0) for rows in compiled)
     runs = next((2**k for k in range(14) if repays_compiling(2**k * work)), None)
     if not compiled:
@@ -56,6 +57,7 @@ def _staged(programs: Programs) -> dict[str, str]:
     grams = [node for node in P.ancestors(program.outputs) if isinstance(node.op, P.Gram)]
     return {
         "derivatives": "staged: the gradient and the Hessian are exact programs, built without JAX.",
+        "curvature": "a dense matrix." if programs.structure is DENSE else "sparse: most parameters meet in no term.",
         "executor": executor,
         "sufficient statistics": _summaries(programs),
         "fused row passes": "; ".join(f"{len(rows.sums)} sums in one pass over {rows.length:,} rows" for rows in passes)
