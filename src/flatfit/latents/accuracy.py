@@ -144,10 +144,15 @@ def checked(
             shifts = _shifts(maximum, _slope_by(rules_for(marginal)[0](), marginal, maximum.x))
         else:  # the series knows nothing of kinks
             shifts = _shifts(maximum, _slope_of_next_term(marginal, maximum) + (np.nan if has_kinks else 0.0))
+    if blocks is not None and may_refine and shifts.max() >= _LARGE / 2:
+        # One step of a short rule can fall well short of the true shift, so a close case is settled by the fit.
+        finer, better = refined(marginal, box, maximum, labels)
+        with np.errstate(invalid="ignore"):
+            has_moved = (np.abs(better.x - maximum.x) > _LARGE * np.sqrt(maximum.covariance.diagonal())).any()
+        is_needed = has_moved or shifts.max() >= _LARGE or better.problems or not better.is_regular
+        return (finer, better) if is_needed else (marginal, maximum)
     if not (shifted := shifts >= _LARGE).any():
         return marginal, maximum
-    if blocks is not None and may_refine:
-        return refined(marginal, box, maximum, labels)
     names = labels(np.flatnonzero(shifted))
     amount = f"about {shifts.max():.2g} standard errors" if np.isfinite(shifts.max()) else "an unknown amount"
     message = (
