@@ -49,7 +49,7 @@ class Generator:
             if not 0 <= mean <= _MOST_EVENTS:
                 raise InputError(f"the expected number of events must be from 0 to {_MOST_EVENTS:,} to draw toys")
             wanted = mean + 3 * math.sqrt(mean) + 4
-            unit = 2 ** max(4, int(math.log2(wanted)) - 4)  # so that nearby truths and other seeds share programs
+            unit = 2 ** max(4, int(math.log2(wanted)) - 5)  # so that nearby truths and other seeds share programs
             self.capacity = unit * math.ceil(wanted / unit)
             if mean < 40:  # only a short set may be empty
                 self.capacity = min(self.capacity, SHORT_SET)
@@ -94,7 +94,7 @@ class Generator:
 
 def block_size(parameters: int, numbers: int) -> int:
     """How many data sets of so many `numbers` to fit at once: a power of two that bounds the memory."""
-    each = 16 * parameters**2 + 4 * numbers
+    each = 16 * parameters**2 + 3 * numbers
     return 2 ** min(max(int(math.log2(2**23 / each)), 0), 11)
 
 

@@ -172,7 +172,8 @@ class StagedObjective(Objective):
         if program not in self._summaries:
             self._summaries[program] = program.prepare(*self._data)
         lanes = np.zeros(len(x), int) if lanes is None or len(self._data[0]) == 1 else lanes
-        return program.run(x, *(summary[lanes] for summary in self._summaries[program]))
+        is_all = len(lanes) == len(self._data[0]) and np.array_equal(lanes, np.arange(len(lanes)))
+        return program.run(x, *(summary if is_all else summary[lanes] for summary in self._summaries[program]))
 
     @property
     def work(self) -> float:  # type: ignore[override]
