@@ -99,7 +99,7 @@ def _signature(node: Node) -> Hashable:
     op = node.op
     if isinstance(op, P.Constant):
         return bytes(node.value.tobytes())
-    if isinstance(op, P.Take):
+    if isinstance(op, P.Take | P.ScatterAdd):
         return op, repr(P.as_slice(node.args[1].value))
     if isinstance(op, P.Nested):
         return type(op), _fingerprint(op.body.inputs, op.body.outputs), *(v for k, v in vars(op).items() if k != "body")

@@ -186,7 +186,7 @@ modulus = _E("modulus", "abs", lambda x, y: [NotImplemented], result=Kind.REAL, 
 sigmoid: Elementwise = _E(
     "sigmoid", lambda xp, x: 1 / (1 + xp.exp(-x)), lambda x, y: [y * sigmoid(-x)], image=_UNIT, derivative="ours"
 )
-logit = _E("logit", lambda xp, p: xp.log(p) - xp.log1p(-p), lambda p, y: [1 / (p * (1 - p))])
+logit = _E("logit", lambda xp, p: xp.log(p / (1 - p)), lambda p, y: [1 / (p * (1 - p))])
 log_sigmoid = _E(
     "log_sigmoid",
     lambda xp, x: xp.minimum(x, 0) - xp.log1p(xp.exp(-abs(x))),

@@ -7,6 +7,7 @@ import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from flatppl.program.node import Kind, Node, Op, Shape, constant, make
 from flatppl.program.shaping import (
     Broadcast,
     align,
+    as_slice,
     batched,
     broadcast,
     cast,
@@ -27,6 +29,10 @@ from flatppl.program.shaping import (
 )
 
 Axes = int | Sequence[int] | None
+#: XLA fuses a running sum that is written out with its neighbours.
+_LONGEST_WRITTEN_OUT = 4
+#: A matrix product with no more multiplications than this costs less than the call of a library.
+_MOST_FUSED_PRODUCTS = 2048
 
 
 def axes_of(x: Node, axes: Axes) -> tuple[int, ...]:
@@ -127,7 +133,12 @@ class ScatterAdd(Op):
 
     def jax(self, node: Node) -> Callable[..., Any]:
         import jax.numpy as jnp
+        from jax import lax
 
+        if isinstance(basic := as_slice(node.args[1].value), slice):  # XLA fuses a padding, and no scatter
+            widths = [(0, 0, 0)] * node.ndim
+            widths[self.axis] = (basic.start, self.length - basic.stop, basic.step - 1)
+            return lambda x, _: lax.pad(jnp.asarray(x), np.zeros((), x.dtype), widths)
         return lambda x, index: jnp.zeros(node.shape, x.dtype).at[(*[slice(None)] * self.axis, index)].add(x)
 
     def rebuild(self, node: Node, args: Sequence[Node]) -> Node:
@@ -167,6 +178,13 @@ class RunningSum(Op):
     def evaluate(self, xp: Any, *args: Any) -> Any:
         return xp.cumsum(args[0], self.axis)
 
+    def jax(self, node: Node) -> Callable[..., Any]:
+        import jax.numpy as jnp
+
+        if (length := node.shape[self.axis]) > _LONGEST_WRITTEN_OUT:
+            return super().jax(node)
+        return lambda x: jnp.concatenate(list(accumulate(jnp.split(x, length, self.axis))), self.axis)
+
     def batch(self, node: Node, args: Sequence[Node], mapped: Sequence[bool], size: int) -> Node:
         return cumsum(args[0], self.axis + 1)
 
@@ -192,6 +210,11 @@ class Matmul(Op):
 
     def numpy(self, node: Node) -> Callable[..., Any]:
         return operator.matmul
+
+    def jax(self, node: Node) -> Callable[..., Any]:
+        if (inner := node.args[0].shape[-1]) > 16 or node.size * inner > _MOST_FUSED_PRODUCTS:
+            return super().jax(node)
+        return lambda a, b: (a[..., None] * b[..., None, :, :]).sum(-2)
 
     def rebuild(self, node: Node, args: Sequence[Node]) -> Node:
         return matmul(*args)

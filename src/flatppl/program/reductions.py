@@ -131,8 +131,8 @@ def _finite(shift: Node) -> Node:
 def log_mixture(logs: Sequence[Node], weights: Sequence[Node] | None = None) -> Node:
     """`log(sum(weights[i] * exp(logs[i])))` as one elementwise expression."""
     pairs = list(zip(logs, weights or [constant(1.0)] * len(logs), strict=True))
-    if len(pairs) == 1:
-        return pairs[0][0] + ew.log(pairs[0][1])
+    if len(set(logs)) == 1:
+        return logs[0] + ew.log(reduce(ew.add, [weight for _, weight in pairs]))
     shift = ew.frozen(_finite(reduce(ew.maximum, [_shift(log, weight) for log, weight in pairs])))
     return ew.log(reduce(ew.add, [weight * ew.exp(log - shift) for log, weight in pairs])) + shift
 

@@ -10,12 +10,12 @@ import numpy as np
 
 from flatppl.program import elementwise as ew
 from flatppl.program.linear import Sum, broadcast_axes, collapsed, total
-from flatppl.program.node import Kind, Node, Variable, ancestors, constant, dependents, substitute
-from flatppl.program.ranges import value_range
-from flatppl.program.shaping import Take, broadcast, reshape
+from flatppl.program.node import Kind, Node, Variable, ancestors, constant, dependents
+from flatppl.program.ranges import uniform_value, value_range
+from flatppl.program.shaping import Take, broadcast, flatten, reshape
 
 _DEEPEST = 24
-_FEWEST_ROWS_MERGED = 256
+_FEWEST_ROWS_MERGED = 64
 _ROWS_SAMPLED = 2048
 
 
@@ -59,9 +59,15 @@ class _RowSum:
             return self._squares(x.args[0], depth)
         if x.op is ew.where and self.is_common(x.args[0]):
             return ew.where(x.args[0], self.of(x.args[1], depth - 1), self.of(x.args[2], depth - 1))
+        if x.op is ew.where and uniform_value(x.args[2]) == -math.inf and self._is_linear(x.args[0], x.args[1]):
+            # One impossible row settles its sum.
+            return ew.where(self.plain(~x.args[0]) > 0, -math.inf, self.of(x.args[1], depth - 1))
         if x.op not in (ew.xlogy, ew.xlog1py, ew.times_log, ew.deviance):
             return None
         a, b = x.args
+        if x.op is ew.times_log and a.value is not None and self.is_common(b) and value_range(a)[0] < 0:
+            gains, losses = (ew.times_log(self.plain(part(a, 0.0)), b) for part in (ew.maximum, ew.minimum))
+            return gains + losses
         if self.is_data(a) and self.is_common(b) and value_range(a)[0] >= 0:
             if x.op is not ew.deviance:
                 return x.op.rebuild(x, [self.plain(a), b])
@@ -71,6 +77,17 @@ class _RowSum:
             logs = self.plain(ew.log(b) if x.op is ew.xlogy else ew.log1p(b))
             return ew.where(ew.isinf(logs) & ew.equal(a, 0), 0.0, a * logs)
         return None
+
+    def _is_linear(self, mask: Node, x: Node) -> bool:
+        """Whether the mask is known, and `x` has known, finite slopes by some scalars, so that it needs no mask."""
+
+        def is_linear(step: Node) -> bool:
+            if step.op in (ew.mul, ew.times_log):
+                return step.args[0].value is not None and bool(np.isfinite(value_range(step.args[0])).all())
+            return step.op in (ew.add, ew.sub, ew.neg)
+
+        rows = [step for step in ancestors([x], lambda step: step.size == 1) if step.size > 1 and step.value is None]
+        return mask.value is not None and all(map(is_linear, rows))
 
     def _squares(self, x: Node, depth: int) -> Node | None:
         """The sum of squares of data less a common value, about the data's own mean."""
@@ -111,24 +128,30 @@ def _row_codes(columns: Sequence[Any]) -> Any:
 
 def with_repeated_rows_merged(node: Node) -> Node:
     """A rewrite rule: where data rows repeat, as counts and categories do, each distinct one once, with a weight."""
-    if node.op != Sum((0,)) or node.args[0].ndim != 1 or (size := node.args[0].size) < _FEWEST_ROWS_MERGED:
+    if not isinstance(node.op, Sum) or node.shape or (size := node.args[0].size) < _FEWEST_ROWS_MERGED:
         return node
+    shape = node.args[0].shape
 
     def is_rowwise(x: Node) -> bool:
         by_index = x.op == Take(0) and x.args[0].ndim == 1 and x.args[0].size != size
-        return x.shape == (size,) and (isinstance(x.op, ew.Elementwise) or by_index)
+        return x.shape == shape and (isinstance(x.op, ew.Elementwise) or by_index)
 
-    leaves = [x for x in ancestors(node.args, lambda x: not is_rowwise(x)) if x.shape == (size,) and not is_rowwise(x)]
+    rowwise = [x for x in ancestors(node.args, lambda x: not is_rowwise(x)) if is_rowwise(x)]
+    read = [arg for x in rowwise for arg in (x.args[1:] if x.op == Take(0) else x.args)]
+    leaves = [x for x in dict.fromkeys(read) if x.size > 1 and not is_rowwise(x)]
     if not leaves or any(leaf.value is None for leaf in leaves):
         return node
+    columns = [np.broadcast_to(leaf.value, shape).reshape(-1) for leaf in leaves]
     sample = slice(None, None, max(1, size // _ROWS_SAMPLED))
     for rows in (sample, slice(None)):
-        codes = _row_codes([leaf.value[rows] for leaf in leaves])
+        codes = _row_codes([column[rows] for column in columns])
         if codes.max() > codes.size // 2:
             return node
     _, first, counts = np.unique(codes, return_index=True, return_counts=True)
-    (merged,) = substitute(node.args, {leaf: constant(leaf.value[first]) for leaf in leaves})
-    return total(counts * merged)
+    merged = {leaf: constant(column[first]) for leaf, column in zip(leaves, columns, strict=True)}
+    for x in rowwise:  # no further, since a value that all rows share may read the same data
+        merged[x] = x.op.rebuild(x, [merged.get(arg, flatten(arg) if arg.shape else arg) for arg in x.args])
+    return total(counts * merged[node.args[0]])
 
 
 def with_common_parts_first(node: Node) -> Node:
