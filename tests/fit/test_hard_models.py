@@ -367,3 +367,10 @@ def test_no_finite_density_names_the_cause(law, observed, cause):
     with pytest.raises(flatfit.FitError, match=cause) as caught:
         fitted({"p": "unitinterval"}, law, observed)
     assert [problem.kind for problem in caught.value.problems] == ["no_finite_start"]
+
+
+def test_an_empty_bin_whose_mean_is_driven_to_zero():
+    x, y = np.arange(4.0), [9, 5, 2, 0]
+    fit = fitted({"a": "reals", "b": "reals"}, "Poisson.(a .+ b .* x)", y, x=x, start={"a": 5.0, "b": 0.0})
+    assert verdict(fit) == {"not_smooth": {"a", "b"}}
+    np.testing.assert_allclose([fit.values["a"], fit.values["b"]], [8, -8 / 3], rtol=1e-6)

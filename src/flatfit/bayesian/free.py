@@ -102,8 +102,8 @@ class _Sum(Objective):
         main = self.main.thinned()
         return None if main is None else _Sum(main, self.extra)
 
-    def smoothed(self, x: Array) -> Smoothing | None:
-        main = self.main.smoothed(x)
+    def smoothed(self, x: Array, rounds: bool) -> Smoothing | None:
+        main = self.main.smoothed(x, rounds)
         return None if main is None else _SmoothedSum(main, self.extra)
 
     def in_basis(self, origin: Array, basis: Array) -> Objective | None:

@@ -73,8 +73,8 @@ class Objective:
         """A much cheaper estimate of it, from a sample of many rows, to find a start with."""
         return None
 
-    def smoothed(self, x: Array) -> Smoothing | None:
-        """If it has kinks or walls that its form shows: smooth objectives that approach it near the point `x`."""
+    def smoothed(self, x: Array, rounds: bool) -> Smoothing | None:
+        """If its form shows walls or, with `rounds`, kinks: smooth objectives that approach it near the point `x`."""
         return None
 
     def in_basis(self, origin: Array, basis: Array) -> Objective | None:

@@ -218,9 +218,9 @@ class StagedObjective(Objective):
             nodes, {node: P.constant(array[0]) for node, array in zip(self.programs.data, self._data, strict=True)}
         )
 
-    def smoothed(self, x: Array) -> Smoothing | None:
+    def smoothed(self, x: Array, rounds: bool) -> Smoothing | None:
         softness, theta = P.variable("softness"), self.programs.theta
-        total = variants.smoothed(self._bound([total_of(self.programs.terms)])[0], theta, x, softness)
+        total = variants.smoothed(self._bound([total_of(self.programs.terms)])[0], theta, x, softness, rounds)
         return (
             None
             if total is None

@@ -76,12 +76,12 @@ def _as_absolute(node: Node) -> tuple[Node, Node, P.Operand] | None:
     return None
 
 
-def smoothed(total: Node, theta: Node, x: Array, softness: Node) -> Node | None:
-    """`total` with its kinks rounded, and a logarithmic barrier before its walls. None if it has neither."""
+def smoothed(total: Node, theta: Node, x: Array, softness: Node, rounds: bool) -> Node | None:
+    """`total` with a logarithmic barrier before its walls and, if `rounds`, its kinks rounded. None for neither."""
     nodes = P.dependents([total], [theta])
     varying = set(nodes)
     try:
-        active, adjoints = active_nodes([total], [theta]), Adjoints(total, [theta])
+        active, adjoints = (active_nodes([total], [theta]), Adjoints(total, [theta])) if rounds else ({}, None)
     except P.NotStaged:
         active, adjoints = {}, None
     kinks = {

@@ -178,7 +178,9 @@ def _verdict(objective: Objective, box: Box, end: Solution) -> Maximum | Array:
         return found
     if end.status[0] == Status.IRREGULAR and (higher := probes.way_up(objective, box, end, noise)) is not None:
         return higher
-    is_blocked = end.status[0] != Status.IRREGULAR and not probes.headings(box, end).any()
+    # Fisher's information grows without limit as a mean nears its wall at 0, which hides the slope that is left.
+    has_slope = (np.abs(end.gradient[0]) * probes.conditional_errors(objective, end))[end.moving[0]] > 1e-2
+    is_blocked = (end.status[0] != Status.IRREGULAR or has_slope.any()) and not probes.headings(box, end).any()
     if is_blocked and (corner := kinks.corner(objective, box, end, noise)) is not None:
         if corner.sharp.any():
             end.moving[0] = box.free & (np.minimum(corner.x - box.low, box.high - corner.x) > 0)

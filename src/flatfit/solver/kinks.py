@@ -24,9 +24,9 @@ class Corner:
     covariance: Array
 
 
-def _by_smoothing(objective: Objective, box: Box, end: Solution, noise: float) -> Corner | None:
+def _by_smoothing(objective: Objective, box: Box, end: Solution, noise: float, rounds: bool) -> Corner | None:
     """Follows the maxima of ever less smoothed objectives. Curvature that grows as they sharpen marks the corner."""
-    if (smoothing := objective.smoothed(end.x[0])) is None:
+    if (smoothing := objective.smoothed(end.x[0], rounds)) is None:
         return None
     ends = []
     x = _off_the_wall(smoothing(_SOFTNESS[0]), box, end)
@@ -100,7 +100,8 @@ def _by_simplex(objective: Objective, box: Box, end: Solution, noise: float) -> 
 def corner(objective: Objective, box: Box, end: Solution, noise: float) -> Corner | None:
     """The maximum near the point where a climb has stalled, if there is one."""
     with np.errstate(all="ignore"):
-        found = _by_smoothing(objective, box, end, noise)
+        # Rounding the joins of a piecewise formula can push a value past its wall, so the walls are also tried alone.
+        found = _by_smoothing(objective, box, end, noise, True) or _by_smoothing(objective, box, end, noise, False)
         if (
             found is None
             and end.status[0] == Status.STALLED
