@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from flatfit.latents.levels import Pattern
-from flatfit.latents.sparse import Factorisation, Sparse
+from flatfit.objective.sparse.factorisation import Factorisation, Sparse
+from flatfit.objective.sparse.levels import Pattern
 
 RNG = np.random.default_rng(0)
 

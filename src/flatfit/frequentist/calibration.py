@@ -10,13 +10,13 @@ import numpy as np
 
 from flatfit.frequentist import jobs
 from flatfit.frequentist.batch import Lanes, fitted_alone
-from flatfit.frequentist.generation import MOST_TOYS, whole_number
+from flatfit.frequentist.generation import MOST_TOYS
 from flatfit.frequentist.nearby import TOLERANCE
 from flatfit.frequentist.ratio import HIGHER, Ratio, statistic_of
 from flatfit.frequentist.recipe import Recipe
 from flatfit.frequentist.toys import ToyJob
 from flatfit.objective.base import Array
-from flatfit.problems import FitError, Problem
+from flatfit.problems import FitError, Problem, whole_number
 from flatfit.solver.conditional import has_height, predicted
 from flatfit.solver.newton import Solution, Status, climb
 

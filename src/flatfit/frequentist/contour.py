@@ -9,10 +9,9 @@ from typing import Any
 import numpy as np
 
 from flatfit.arguments import Setup
-from flatfit.frequentist.generation import whole_number
 from flatfit.frequentist.profile import MakeFit, Peak, sigmas_of
 from flatfit.objective.base import Array
-from flatfit.problems import InputError, Problem
+from flatfit.problems import InputError, Problem, whole_number
 from flatfit.results import Result, Table
 from flatfit.solver.conditional import has_height
 from flatfit.solver.diagnosis import Maximum

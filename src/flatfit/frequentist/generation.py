@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import math
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
 from flatfit.frequentist.experiment import SHORT_SET, DataSets, Experiment, processes_in
 from flatfit.objective.base import Array
-from flatfit.problems import InputError
+from flatfit.problems import InputError, whole_number
 from flatppl import program as P
 from flatppl.api.sampling import Sampler
 from flatppl.executors.numpy_executor import core_count, in_parallel
@@ -23,12 +22,6 @@ MOST_TOYS = 2**31
 _TRIAL_COUNTS, _NUMBERS_PER_THREAD = 256, 2**18
 #: Past this, a toy has too many events to be held in memory.
 _MOST_EVENTS = 2**26
-
-
-def whole_number(value: Any, name: str, least: int, most: int) -> int:
-    if isinstance(value, bool) or not isinstance(value, int | np.integer) or not least <= value <= most:
-        raise InputError(f"`{name}` must be an integer from {least} to {most:,}, not {value!r}")
-    return int(value)
 
 
 class Generator:

@@ -13,11 +13,11 @@ from flatfit.frequentist import jobs
 from flatfit.frequentist.batch import Estimates, Lanes
 from flatfit.frequentist.experiment import DataSets, Experiment, without_padding
 from flatfit.frequentist.fits import Fits, assembled, outcome_of
-from flatfit.frequentist.generation import MOST_TOYS, Generator, block_size, blocks, whole_number
+from flatfit.frequentist.generation import MOST_TOYS, Generator, block_size, blocks
 from flatfit.frequentist.recipe import Recipe, module_of, with_integration
 from flatfit.objective.base import Array
 from flatfit.objective.coordinates import Coordinates
-from flatfit.problems import InputError, listed, warn_of
+from flatfit.problems import InputError, listed, warn_of, whole_number
 from flatfit.provenance import recorded
 from flatfit.results import Result
 from flatppl.api.literals import as_python

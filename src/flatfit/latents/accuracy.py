@@ -9,10 +9,10 @@ import numpy as np
 
 from flatfit.latents.guides import nearer
 from flatfit.latents.laplace import TOLERANCE
-from flatfit.latents.levels import picked
 from flatfit.latents.marginal import Marginal
 from flatfit.latents.quadrature import ORDERS, Quadrature, blocks_of
 from flatfit.objective.base import Array, Box
+from flatfit.objective.sparse.levels import picked
 from flatfit.problems import InputError, Problem, listed
 from flatfit.solver.diagnosis import MOST_STEPS, Maximum, diagnose
 from flatfit.solver.newton import Status, climb

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from flatfit.latents.programs import Programs
-from flatfit.latents.sparse import Factorisation
 from flatfit.objective.base import Array, Box, Derivatives, Objective
+from flatfit.objective.sparse.factorisation import Factorisation
 from flatfit.solver.newton import Status, climb
 
 #: How near the mode must be, in standard deviations. The log determinant feels that distance in first order.

@@ -3,59 +3,27 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import cached_property, reduce
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from flatfit.latents.joint import Joint
-from flatfit.latents.levels import Pattern
-from flatfit.latents.sparse import Factorisation, Sparse
 from flatfit.objective.base import Array
 from flatfit.objective.batched import Batched
+from flatfit.objective.sparse.assembly import pattern_of, stored
+from flatfit.objective.sparse.factorisation import Factorisation, Sparse
 from flatfit.objective.staged import total_of
 from flatppl import program as P
 from flatppl.executors.numpy_executor import Backend, work_of
 from flatppl.program import Node
-from flatppl.program.factors import Factors
 from flatppl.program.gradient import gradient
-from flatppl.program.hessian import Curvature, Entries, derivatives, with_elementwise_products
-from flatppl.program.jacobian import NOWHERE
+from flatppl.program.hessian import Curvature, derivatives, with_elementwise_products
 from flatppl.program.optimize import optimize
 
 Run = Callable[..., list[Array]]
 _POLYNOMIAL = (P.add, P.sub, P.neg, P.mul, P.div, P.square)
 _KINKS = (P.absolute, P.maximum, P.minimum)
-
-
-def _pattern_of(size: int, parts: Sequence[Entries]) -> tuple[Pattern, list[Array]]:
-    """The pattern, and the slots of each part's entries. Padding gets the slot after the last."""
-    rows, columns = (np.concatenate([np.zeros(0, int), *(part[side] for part in parts)]) for side in (0, 1))
-    real = (rows != NOWHERE) & (columns != NOWHERE)
-    pattern, slots = Pattern.of(size, rows[real], columns[real])
-    places = np.full(rows.size, pattern.slots)
-    places[real] = slots
-    return pattern, np.split(places, np.cumsum([part.rows.size for part in parts]))[:-1]
-
-
-def _stored(pattern: Pattern, parts: Sequence[Entries], slots: Sequence[Array], sign: float) -> Node:
-    """The matrix `sign (T + T')` from the entries of its half `T`."""
-    times = sign * np.where(np.arange(pattern.slots) < pattern.size, 2.0, 1.0)
-
-    def assembled(values: Node, places: Array) -> Node:
-        return times * P.section(P.scatter_add(values, places, pattern.slots + 1), 0, pattern.slots)
-
-    summands, varying = [P.broadcast(0.0, (pattern.slots,))], []
-    for part, places in zip(parts, slots, strict=True):
-        values = part.values.args[0] if type(part.values.op) is P.Reshape else part.values
-        scalar, rest = Factors.of(values).split(lambda factor: not factor.shape)
-        if rest.node.value is None:
-            varying.append((part.values, places))
-        else:  # a sum over the data alone, which is taken once
-            summands.append(scalar.node * assembled(P.flatten(P.broadcast(rest.node, values.shape)), places))
-    if varying:
-        summands.append(assembled(P.concatenate([x for x, _ in varying]), np.concatenate([at for _, at in varying])))
-    return reduce(P.add, summands)
 
 
 class Programs:
@@ -146,8 +114,8 @@ class StagedPrograms(Programs):
         for member, weights in zip(members, self.weights, strict=True):
             spread.add(member, None, weights, member.shape)
         parts, self._spread_parts = hessian.entries(), spread.entries()
-        self.pattern, slots = _pattern_of(self.u.size, [*parts, *self._spread_parts])
-        self._matrix, self._spread_slots = _stored(self.pattern, parts, slots[: len(parts)], -1.0), slots[len(parts) :]
+        self.pattern, slots = pattern_of(self.u.size, [*parts, *self._spread_parts])
+        self._matrix, self._spread_slots = stored(self.pattern, parts, slots[: len(parts)], -1.0), slots[len(parts) :]
         self._inverse = P.variable("inverse", self._matrix.shape)
         self.structure = Sparse(self.pattern, joint.draws)
         self.is_gaussian = self.is_polynomial and not P.depends(self._matrix, [self.u])
@@ -171,7 +139,7 @@ class StagedPrograms(Programs):
 
     @cached_property
     def _variances(self) -> Run:
-        trace = self._trace(_stored(self.pattern, self._spread_parts, self._spread_slots, 1.0), 1.0)
+        trace = self._trace(stored(self.pattern, self._spread_parts, self._spread_slots, 1.0), 1.0)
         ones = {weights: P.broadcast(1.0, weights.shape) for weights in self.weights}
         return self.program(P.substitute(gradient(trace, self.weights), ones), self._inverse)
 

@@ -10,10 +10,10 @@ from functools import cache, reduce
 import numpy as np
 
 from flatfit.latents.laplace import Integral, Laplace
-from flatfit.latents.levels import Pattern
 from flatfit.latents.programs import Programs
-from flatfit.latents.sparse import Factorisation
 from flatfit.objective.base import Array
+from flatfit.objective.sparse.factorisation import Factorisation
+from flatfit.objective.sparse.levels import Pattern
 from flatfit.objective.structure import cholesky
 from flatppl import program as P
 from flatppl.program import Node

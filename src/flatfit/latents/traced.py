@@ -11,10 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from flatfit.latents.joint import Joint
-from flatfit.latents.levels import Pattern
 from flatfit.latents.programs import Programs, Run
-from flatfit.latents.sparse import Factorisation, Sparse
 from flatfit.objective.base import Array, Box
+from flatfit.objective.sparse.factorisation import Factorisation, Sparse
+from flatfit.objective.sparse.levels import Pattern
 from flatfit.objective.traced import one_by_one
 from flatfit.solver.starts import centre
 from flatppl.executors.jax_executor import JaxProgram, tracer

@@ -65,13 +65,13 @@ class Programs:
 
     def _stored(self, hessian: Curvature) -> tuple[Structure, Node]:
         if self.may_be_sparse:
-            from flatfit.latents.programs import _pattern_of, _stored
-            from flatfit.latents.sparse import Sparse
+            from flatfit.objective.sparse.assembly import pattern_of, stored
+            from flatfit.objective.sparse.factorisation import Sparse
 
             parts, size = hessian.entries(), self.theta.size
-            pattern, slots = _pattern_of(size, parts)
+            pattern, slots = pattern_of(size, parts)
             if pattern.slots < _LARGEST_SPARSE_SHARE * size**2:
-                return Sparse(pattern, np.zeros(size, int)), _stored(pattern, parts, slots, -1.0)
+                return Sparse(pattern, np.zeros(size, int)), stored(pattern, parts, slots, -1.0)
         return DENSE, -hessian.dense()
 
     @property

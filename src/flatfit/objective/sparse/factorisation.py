@@ -1,4 +1,4 @@
-"""The curvature of the hidden draws as a sparse matrix, whose pattern is analysed once."""
+"""A curvature as a sparse matrix, whose pattern is analysed once."""
 
 from __future__ import annotations
 
@@ -6,9 +6,9 @@ from functools import cached_property
 
 import numpy as np
 
-from flatfit.latents.fronts import FactoredFronts, Fronts
-from flatfit.latents.levels import Eliminated, Level, Pattern, Sums, picked, pivots_of
 from flatfit.objective.base import Array
+from flatfit.objective.sparse.fronts import FactoredFronts, Fronts
+from flatfit.objective.sparse.levels import Eliminated, Level, Pattern, Sums, picked, pivots_of
 from flatfit.objective.structure import SMALLEST_PIVOT, Factor, Inverse, Structure
 
 #: A level may update this many entries for each that the matrix has, and no more than the second in all.

@@ -12,8 +12,8 @@ from importlib import import_module
 
 import numpy as np
 
-from flatfit.latents.levels import Pattern, picked
 from flatfit.objective.base import Array
+from flatfit.objective.sparse.levels import Pattern, picked
 from flatfit.objective.structure import cholesky
 
 #: Up to this size NumPy's routines are good enough, and SciPy need not be imported.

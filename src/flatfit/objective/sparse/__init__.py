@@ -1,0 +1,1 @@
+"""Sparse symmetric matrices in batches: the curvature of hidden draws, or of very many parameters."""
