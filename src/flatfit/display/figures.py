@@ -25,7 +25,7 @@ from flatfit.display.files import write_whole
 from flatfit.problems import InputError
 
 #: Colours that stay apart for colour-blind readers (Okabe and Ito).
-COLOURS = BLUE, ORANGE, GREEN, RED, PURPLE, SKY = "#0072B2", "#E69F00", "#009E73", "#D55E00", "#CC79A7", "#56B4E9"
+BLUE, ORANGE, GREEN, RED, SKY = "#0072B2", "#E69F00", "#009E73", "#D55E00", "#56B4E9"
 GREY = "#555555"
 FORMATS = ("pdf", "svg", "png")
 #: In inches: of a figure with one panel, and of one with several.
