@@ -211,11 +211,6 @@ def test_chosen_coordinates_are_integrated_out():
     density = prepare(flatppl.flatppl(source)).density
     coordinates = density.coordinates
     parts = collapsed(coordinates.theta, density.terms, np.arange(2, 14), coordinates.box)
-    x, noise = np.array([[3.0, 0.8], [2.5, 1.4]]), np.random.default_rng(0).normal(size=(2000, 2, parts.noise_size))
+    x = np.array([[3.0, 0.8], [2.5, 1.4]])
     exact = [one_way_density(y, mu, tau, 1.0) + stats.norm.logpdf(mu, 0, 10) - tau for mu, tau in x]
     np.testing.assert_allclose(parts.objective.values(x), exact, rtol=1e-12)
-    points, log_weights = parts.sample(x, noise)
-    np.testing.assert_allclose(log_weights, np.tile(exact, (2000, 1)), rtol=1e-10)
-    precision = 5 + 1 / 0.8**2
-    np.testing.assert_allclose(points[:, 0, 2:].mean(axis=0), (y.sum(axis=1) + 3 / 0.8**2) / precision, atol=0.04)
-    assert points[:, 0, 2:].std(axis=0).mean() == pytest.approx(precision**-0.5, rel=0.03)

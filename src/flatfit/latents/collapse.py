@@ -45,29 +45,6 @@ class Collapsed:
     #: For the number of each draw of `objective` that stands for coordinates, their places.
     places: dict[int, Array]
 
-    @property
-    def noise_size(self) -> int:
-        return self.objective.programs.u.size
-
-    def joined(self, x: Array, members: Sequence[Array]) -> Array:
-        """Whole points from the kept coordinates and the draws, which may have more leading axes."""
-        first = next(iter(self.places))
-        lanes = members[first].shape[: members[first].ndim - self.places[first].ndim]
-        whole = np.empty((*lanes, self.kept.size + sum(at.size for at in self.places.values())))
-        whole[..., self.kept] = x
-        for index, at in self.places.items():
-            whole[..., at] = members[index]
-        return whole
-
-    def sample(self, x: Array, noise: Array) -> tuple[Array, Array]:
-        """Whole points (draw, row, coordinate) from standard normal `noise` (draw, row, `noise_size`), and log weights.
-
-        The hidden part is drawn from its conditional Gaussian at each row of `x`. A weight is the whole density
-        over that Gaussian's, and NaN where there is no mode.
-        """
-        members, log_weights = self.objective.sample(x, noise)
-        return self.joined(x, members), log_weights
-
 
 def collapsed(
     theta: Node, terms: Sequence[Term], hidden: Array, box: Box | None = None, backend: Backend = None

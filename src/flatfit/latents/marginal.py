@@ -7,7 +7,6 @@ all the points are lanes of one batch. For a large one most of the way is covere
 from __future__ import annotations
 
 import copy
-import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
@@ -274,23 +273,6 @@ class Marginal(Objective):
         names, found = [latent.name for latent in self.programs.joint.latents], self.conditional(x, covariance)
         modes, errors = ({name: pair[side][()] for name, pair in zip(names, found, strict=True)} for side in (0, 1))
         return modes, errors
-
-    def sample(self, x: Array, noise: Array) -> tuple[list[Array], Array]:
-        """Draws from the conditional Gaussian at each row of `x`, from standard normal `noise` (draw, row, element).
-
-        Gives each hidden draw in model coordinates, and the log of the joint density over the Gaussian's. The
-        exponential of that is an unbiased estimate of the exact marginal. Both have the axes (draw, row) first.
-        """
-        u, log_ratio = np.empty(noise.shape), (np.vecdot(noise, noise) + noise.shape[-1] * math.log(2 * math.pi)) / 2
-        with self.running():
-            for rows in self.chunks(len(x)):
-                found = self.expansion(x[rows])
-                u[:, rows] = found.mode + found.factors.draw(noise[:, rows])
-                log_ratio[:, rows] += 0 * found.value - found.factors.log_pivots.sum(axis=1) / 2
-            points, drawn = np.tile(self.inside(x), (len(noise), 1)), u.reshape(-1, u.shape[-1])
-            joint = self.programs.value(points, drawn, *self.summaries(np.zeros(len(drawn), int)))[0]
-        members = [member.reshape(*log_ratio.shape, *member.shape[1:]) for member in self.members(points, drawn)]
-        return members, log_ratio + joint.reshape(log_ratio.shape)
 
     def fault(self, x: Array) -> str | None:
         joint = self.programs.joint
