@@ -75,6 +75,10 @@ class _Vector(P.Op):
         return lambda *scalars: np.array(scalars, node.kind.dtype)
 
 
+def _is_one_scalar(node: Node) -> bool:
+    return isinstance(node.op, P.Reshape) and not node.args[0].shape
+
+
 def _with_fewer_steps(outputs: Sequence[Node]) -> list[Node]:
     nodes = P.ancestors(outputs)
     uses = Counter([*outputs, *(arg for node in nodes for arg in node.args)])
@@ -85,9 +89,8 @@ def _with_fewer_steps(outputs: Sequence[Node]) -> list[Node]:
             length = args[0].shape[-1]
             if uses[args[0]] == 1 and length > 32 and all(x.shape[-1:] == (length,) for x in args[0].args):
                 op, args = _Dot(), args[0].args
-        elif isinstance(op, P.Concatenate) and node.shape == (len(args),):
-            if all(isinstance(arg.op, P.Reshape) and not arg.args[0].shape for arg in args):
-                op, args = _Vector(), tuple(arg.args[0] for arg in args)
+        elif isinstance(op, P.Concatenate) and node.shape == (len(args),) and all(map(_is_one_scalar, args)):
+            op, args = _Vector(), tuple(arg.args[0] for arg in args)
         args = tuple(new[arg] for arg in args)
         if op is P.frozen:
             new[node] = args[0]
