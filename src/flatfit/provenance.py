@@ -43,7 +43,7 @@ def _shown(value: Any) -> str:
         return "{" + ", ".join(f"{name!r}: {_shown(item)}" for name, item in value.items()) + "}"
     if isinstance(value, list | tuple) and len(value) <= _short.maxlist:
         return "[" + ", ".join(map(_shown, value)) + "]"
-    if hasattr(value, "tolist") and getattr(value, "size", _short.maxlist) < _short.maxlist:
+    if hasattr(type(value), "tolist") and getattr(value, "size", _short.maxlist) < _short.maxlist:
         return _shown(value.tolist())
     return _short.repr(value) if isinstance(value, str | int | float | None) else f"<{type(value).__name__}>"
 

@@ -28,7 +28,7 @@ _CHEAP = (P.add, P.sub, P.mul, P.neg, P.square, P.maximum, P.minimum, P.where, P
 _WORK_OF_FUNCTION, _WORK_OF_CALL = 12, 2500
 _WORK_OF_COMPILING, _WORK_OF_IMPORTING_JAX = 8e8, 15e8
 _CHUNK_ELEMENTS, _MOST_CHUNK_ROWS = 2**17, 2**13
-_FEWEST_SLAB_ROWS = 256
+_FEWEST_SLAB_ROWS, _MOST_FILLED = 256, 2048
 
 
 def work_of(outputs: Sequence[Node], per_call: float = _WORK_OF_CALL) -> float:
@@ -75,6 +75,23 @@ class _Vector(P.Op):
         return lambda *scalars: np.array(scalars, node.kind.dtype)
 
 
+@dataclass(frozen=True)
+class _Filled(P.Op):
+    """A small broadcast, for which a copy is quicker to make than a view."""
+
+    copies = True
+
+    def numpy(self, node: Node) -> Callable[..., Any]:
+        shape, dtype = node.shape, node.kind.dtype
+
+        def filled(x: Any) -> Any:
+            result = np.empty(shape, dtype)
+            result[...] = x
+            return result
+
+        return filled
+
+
 def _is_one_scalar(node: Node) -> bool:
     return isinstance(node.op, P.Reshape) and not node.args[0].shape
 
@@ -91,6 +108,8 @@ def _with_fewer_steps(outputs: Sequence[Node]) -> list[Node]:
                 op, args = _Dot(), args[0].args
         elif isinstance(op, P.Concatenate) and node.shape == (len(args),) and all(map(_is_one_scalar, args)):
             op, args = _Vector(), tuple(arg.args[0] for arg in args)
+        elif isinstance(op, P.Broadcast) and node.size <= _MOST_FILLED:
+            op = _Filled()
         args = tuple(new[arg] for arg in args)
         if op is P.frozen:
             new[node] = args[0]

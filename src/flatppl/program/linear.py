@@ -129,6 +129,8 @@ class ScatterAdd(Op):
             np.add.at(result, where, x.reshape(-1))
             return result.reshape(shape)
 
+        if fixed is not None and node.kind == Kind.REAL and node.ndim == node.args[0].ndim == 1:
+            return lambda x, index: np.bincount(fixed, x, size)
         return scatter
 
     def jax(self, node: Node) -> Callable[..., Any]:

@@ -271,6 +271,9 @@ class Concatenate(_Movement):
     def evaluate(self, xp: Any, *args: Any) -> Any:
         return xp.concatenate(args, self.axis)
 
+    def numpy(self, node: Node) -> Callable[..., Any]:
+        return lambda *parts: np.concatenate(parts, self.axis)
+
     def rebuild(self, node: Node, args: Sequence[Node]) -> Node:
         return concatenate(args, self.axis)
 
