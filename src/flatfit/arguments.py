@@ -31,6 +31,7 @@ from flatppl import Module
 from flatppl.executors.numpy_executor import Backend
 from flatppl.importers.imported import lean
 from flatppl.measures.likelihood import Likelihood
+lazy from flatfit.latents.methods import chosen, confirmed
 
 Model = Module | str | os.PathLike[str] | Callable[[dict[str, Any]], Any]
 Values = Mapping[str, Any] | None
@@ -85,8 +86,6 @@ class Setup:
         maximum = self.maximize(search)
         if isinstance(self.objective, StagedObjective) or not isinstance(self.density, ModelDensity):
             return self, maximum
-        from flatfit.latents.methods import confirmed
-
         integrate, labels = self.choices.integrate, self.coordinates.labels_of
         objective, maximum = confirmed(self.objective, self.box, maximum, integrate, labels)
         choices = replace(self.choices, integrate=objective.method if objective.method == "quadrature" else integrate)
@@ -201,8 +200,6 @@ def placed(density: Density, choices: Choices) -> Setup:
     density = with_held_exposed(density, choices)
     objective, (box, start, given) = density.objective.fresh(), box_and_start(density.coordinates, choices)
     if density.has_latents or choices.reml:
-        from flatfit.latents.methods import chosen
-
         objective = chosen(objective, box, choices.integrate, choices.reml)
     return Setup(density, objective, choices, box, start, given)
 

@@ -68,7 +68,7 @@ def _begun(function: Callable[..., Any], args: tuple[Any, ...], keywords: dict[s
     return replace(earlier, call=f"{earlier.call}.{call}") if earlier else Provenance(call)
 
 
-def recorded(function: Call) -> Call:
+def recorded[Call: Callable[..., Any]](function: Call) -> Call:
     """For a function that gives a result, or a method that gives one result from another."""
 
     @wraps(function)

@@ -13,6 +13,7 @@ from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
+lazy import narwhals
 
 from flatfit.problems import InputError, Problem, is_ok
 from flatfit.provenance import Provenance, current
@@ -118,8 +119,6 @@ class Result:
 
     def to_frame(self, library: str = "polars") -> Any:
         """A data frame of "polars", "pandas" or "pyarrow"."""
-        import narwhals
-
         if library not in ("polars", "pandas", "pyarrow"):
             raise InputError(f'`library` must be "polars", "pandas" or "pyarrow", not {library!r}')
         columns = {name: np.asarray(column) for name, column in self.records().items()}

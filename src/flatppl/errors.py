@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from types import TracebackType
 from typing import Any, NamedTuple
+lazy import difflib
 
 _LINE_BREAK = re.compile(r"\r\n|\r|\n")
 _EXCERPT_WIDTH = 160
@@ -141,8 +142,6 @@ class MissingFile(Deferred):
 
 def suggestion(name: str, candidates: Iterable[str]) -> str:
     """The end of a message about a misspelt name."""
-    import difflib
-
     known = {candidate.lower(): candidate for candidate in candidates}
     close = difflib.get_close_matches(name[:100].lower(), known, n=1, cutoff=0.7)
     return f"; did you mean `{known[close[0]]}`?" if close else ""

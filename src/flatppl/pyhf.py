@@ -17,6 +17,7 @@ from flatppl.measures.base import Lowering, summed
 from flatppl.settings import Channel, ParameterSettings, Settings
 from flatppl.target import require_closed
 from flatppl.values.data import Record, Value, nodes_of, tensor, with_nodes
+lazy from flatppl.api.compiled import CompiledFunction, Options
 
 __all__ = ["Channel", "ParameterSlice", "PatchSet", "PyhfView", "from_pyhf"]
 
@@ -175,7 +176,5 @@ def _vector_of(name: str, templates: Mapping[str, Value]) -> tuple[P.Node, dict[
 
 
 def _compiled(inputs: list[P.Node], output: P.Node, dtype: Any) -> Callable[..., Any]:
-    from flatppl.api.compiled import CompiledFunction, Options
-
-    arguments = dict(zip(("pars", "data"), map(tensor, inputs), strict=False))
+    arguments = dict(zip(("pars", "data"), map(tensor, inputs), strict=True))
     return CompiledFunction(arguments, tensor(output), Options.checked(dtype, True, None, None, "nan", True))

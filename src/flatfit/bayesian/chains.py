@@ -6,6 +6,7 @@ Each function takes an array of chains, draws and columns, and gives a number fo
 from __future__ import annotations
 
 import numpy as np
+lazy from scipy.special import ndtri
 
 from flatfit.objective.base import Array
 
@@ -25,8 +26,6 @@ def _variances(chains: Array) -> tuple[Array, Array]:
 
 def _normal_scores(chains: Array) -> Array:
     """Ranks on the scale of a standard normal, so that heavy tails do no harm."""
-    from scipy.special import ndtri
-
     flat = chains.reshape(-1, chains.shape[2])
     ranks = flat.argsort(axis=0, kind="stable").argsort(axis=0)
     return np.asarray(ndtri((ranks + 0.625) / (len(flat) + 0.25)).reshape(chains.shape))

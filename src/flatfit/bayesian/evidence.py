@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -21,9 +21,8 @@ from flatfit.problems import FitError, InputError, Problem, require_choice, warn
 from flatfit.provenance import recorded
 from flatfit.results import Result, Table
 from flatppl.executors.numpy_executor import Backend
-
-if TYPE_CHECKING:
-    from flatfit.display.figures import Destination
+lazy from flatfit.bayesian.posterior import posterior_of
+lazy from flatfit.display.figures import Destination
 
 METHODS = ("auto", "quadrature", "importance", "nested", "bridge")
 #: Quadrature that gets within this of the log evidence is as good as sampling would be. Past the second, neither is.
@@ -49,8 +48,6 @@ class Evidence(Result):
 
     def plot(self, ax: Any = None, *, width: float | None = None, path: Destination = None) -> Any:
         """The corner plot of the posterior that was integrated."""
-        from flatfit.bayesian.posterior import posterior_of
-
         return posterior_of(self._density, self._landscape).plot(ax, width=width, path=path)
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -21,9 +21,9 @@ from flatfit.problems import FitError, InputError, Problem, listed, warn_of, who
 from flatfit.provenance import recorded
 from flatfit.results import Result, Table
 from flatppl.executors.numpy_executor import Backend
-
-if TYPE_CHECKING:
-    from flatfit.display.figures import Destination
+lazy from flatfit.bayesian.curves import lattice_curve, shown, update_curves
+lazy from flatfit.display.bayesian_plots import Curve, approximations, update
+lazy from flatfit.display.figures import Destination
 
 MOST_POINTS = 10**8
 #: The grid is poor if its evidence is off by more.
@@ -59,8 +59,6 @@ class Marginal(Result):
         return Table(title, {"point": self.points, "density": self.density})
 
     def plot(self, ax: Any = None, *, width: float | None = None, path: Destination = None) -> Any:
-        from flatfit.display.bayesian_plots import Curve, approximations
-
         return approximations({self.name: [Curve("grid", self.points, self.density)]}, ax, width, path)
 
 
@@ -125,9 +123,6 @@ class Grid(Result):
         path: Destination = None,
     ) -> Any:
         """Its marginals. Those of a grid with given `points` are drawn over the exact ones."""
-        from flatfit.bayesian.curves import lattice_curve, shown
-        from flatfit.display.bayesian_plots import approximations
-
         panels = {}
         for label in shown(self._density, names, ax, list(self.axes)):
             index, exact = self._index(label), self._exact
@@ -139,9 +134,6 @@ class Grid(Result):
         self, ax: Any = None, *, name: str | None = None, width: float | None = None, path: Destination = None
     ) -> Any:
         """Prior, likelihood and posterior along one axis. Any other parameters are held at the highest point."""
-        from flatfit.bayesian.curves import update_curves
-        from flatfit.display.bayesian_plots import update
-
         name = next(iter(self.axes)) if name is None else name
         curves = update_curves(self._density, self._exact or self._lattice, self._index(name))
         return update(name, curves, len(self.axes) > 1, ax, width, path)

@@ -14,6 +14,8 @@ from flatppl.measures.base import Term, map_terms
 from flatppl.target import Space, Target
 from flatppl.values.data import Record, Tensor, Value, nodes_of
 from flatppl.values.sets import ArraySet, RecordSet
+lazy from flatfit.latents.accuracy import next_term
+lazy from flatfit.latents.marginal import Marginal
 
 #: With more hidden numbers, dense curvatures cost too much.
 _MOST_JOINED = 250
@@ -74,9 +76,6 @@ def free_density(setup: Setup, search: bool | None, may_join: bool = False) -> F
         return FreeDensity(setup)
     if may_join and (joint := _joint(setup)) is not None:
         return FreeDensity(joint)
-    from flatfit.latents.accuracy import next_term
-    from flatfit.latents.marginal import Marginal
-
     setup, maximum = setup.solve(search)
     marginal, error = setup.objective, 0.0
     if isinstance(marginal, Marginal) and not marginal.programs.is_gaussian:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -26,9 +26,9 @@ from flatfit.solver.wording import problems_of
 from flatppl import program as P
 from flatppl.executors.numpy_executor import Backend
 from flatppl.target import flat_labels
-
-if TYPE_CHECKING:
-    from flatfit.display.figures import Destination
+lazy from flatfit.bayesian.curves import laplace_curves, shown
+lazy from flatfit.display.bayesian_plots import approximations
+lazy from flatfit.display.figures import Destination
 
 #: A Gaussian is poor if a mean is off by more standard deviations, or a standard deviation by a greater factor.
 _WORST_SHIFT, _WORST_RATIO = 0.5, 1.5
@@ -174,9 +174,6 @@ class Laplace(Result):
         path: Destination = None,
     ) -> Any:
         """Its marginals over the exact ones, by default for the first parameters that vary."""
-        from flatfit.bayesian.curves import laplace_curves, shown
-        from flatfit.display.bayesian_plots import approximations
-
         gaussian = self._require_gaussian()
         return approximations(
             laplace_curves(gaussian, self._landscape, shown(gaussian.density, names, ax)), ax, width, path

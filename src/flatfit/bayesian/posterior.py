@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -26,9 +26,8 @@ from flatfit.results import Result, Table
 from flatppl.errors import suggestion
 from flatppl.executors.numpy_executor import Backend
 from flatppl.target import flat_labels
-
-if TYPE_CHECKING:
-    from flatfit.display.figures import Destination
+lazy from flatfit.display.bayesian_plots import corner, predictive_check
+lazy from flatfit.display.figures import Destination
 
 METHODS = ("auto", "grid", "importance", "nested", "nuts")
 _USUAL_SIZE, _LEAST_SIZE, _MOST_SIZE = 2000, 100, 10**6
@@ -179,8 +178,6 @@ class Posterior(Result):
         path: Destination = None,
     ) -> Any:
         """A corner plot, by default of the first parameters that vary."""
-        from flatfit.display.bayesian_plots import corner
-
         columns = self.columns(self._density.labels() if names is None else names)
         return corner(columns, names is not None, ax, width, path)
 
@@ -188,8 +185,6 @@ class Posterior(Result):
         self, ax: Any = None, *, name: str | None = None, width: float | None = None, path: Destination = None
     ) -> Any:
         """The observed values among the predictive ones, by default for the first observation."""
-        from flatfit.display.bayesian_plots import predictive_check
-
         seen = computed.observed(self._density.setup)
         name = next(iter(seen)) if name is None else name
         require_choice("name", name, tuple(seen))

@@ -21,6 +21,7 @@ from flatfit.bayesian.weights import WORST_K, log_sum_exp, resampled, shares
 from flatfit.objective.base import Array
 from flatfit.objective.staged import StagedObjective
 from flatfit.problems import FitError, InputError, Problem, listed
+lazy from flatfit.bayesian.nuts import CHAINS, WORST_R_HAT, run_chains
 
 #: How many draws there are for each effective one that is asked for, and the weights' effective size likewise.
 _DRAWS, _WEIGHTED = 2.0, 1.7
@@ -100,8 +101,6 @@ class Routes:
         return self._chains(gaussian_of(near.points) if near and is_guide else modes[0], self.wanted)
 
     def _chains(self, start: Mode, wanted: float) -> Draws:
-        from flatfit.bayesian.nuts import CHAINS, WORST_R_HAT, run_chains
-
         found, problems = run_chains(self.density, start, wanted, self.rng), tuple[Problem, ...]()
         if found.is_divergent.any():
             problems += self._problem(

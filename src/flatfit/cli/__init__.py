@@ -15,6 +15,9 @@ from collections.abc import Sequence
 
 from flatfit.problems import FitWarning, InputError
 from flatfit.provenance import Provenance, recording
+lazy from flatfit.cli.commands import app
+lazy from flatfit.display.tables import printable
+lazy from flatppl import CompilationError
 
 #: The exit status for bad input and for Ctrl-C. A result gives 0 if it is `ok`, and otherwise 1.
 BAD_INPUT, INTERRUPTED = 2, 130
@@ -25,8 +28,6 @@ _STOPPED = "flatfit: interrupted"
 
 def run(arguments: Sequence[str]) -> int:
     """Runs one command line, and gives its exit status."""
-    from flatfit.cli.commands import app
-
     try:
         with warnings.catch_warnings(), recording(Provenance(shlex.join(["flatfit", *arguments]))):
             warnings.filterwarnings("ignore", category=FitWarning)  # problems are part of the output
@@ -42,9 +43,6 @@ def run(arguments: Sequence[str]) -> int:
 
 
 def _explained(error: Exception) -> str:
-    from flatfit.display.tables import printable
-    from flatppl import CompilationError
-
     text = "\n".join(printable(line.expandtabs()) for line in str(error).split("\n"))
     if isinstance(error, InputError | CompilationError | OSError | ImportError):
         return text

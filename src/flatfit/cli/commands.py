@@ -4,6 +4,8 @@ import sys
 from collections.abc import Callable
 from functools import partial
 from typing import Annotated, Any
+lazy from importlib.metadata import version
+lazy from pathlib import Path
 
 import typer
 from typer import Argument, Option
@@ -31,6 +33,11 @@ from flatfit.cli.options import (
     with_groups,
 )
 from flatfit.problems import InputError
+lazy from flatfit.cli.check import checked
+lazy from flatfit.cli.intervals import profiled
+lazy from flatfit.cli.output import deliver, files_read, require_new
+lazy from flatfit.data import is_imported, read_model
+lazy from flatfit.display.files import write_whole
 
 app = typer.Typer(
     add_completion=False,
@@ -51,8 +58,6 @@ def command(function: Callable[..., None]) -> Callable[..., None]:
 
 
 def _run(inputs: Inputs, outputs: Outputs, work: Callable[..., Any], resume: str | None = None, **options: Any) -> None:
-    from flatfit.cli.output import deliver, files_read
-
     shared = inputs.keywords()
     read = files_read(shared["model"], inputs.model, inputs.data or ())
     deliver(outputs, read, lambda: work(shared.pop("model"), **shared, **options), resume)
@@ -60,8 +65,6 @@ def _run(inputs: Inputs, outputs: Outputs, work: Callable[..., Any], resume: str
 
 def _version(wanted: bool) -> None:
     if wanted:
-        from importlib.metadata import version
-
         print(f"flatfit {version('flatfit')}")
         raise typer.Exit
 
@@ -98,7 +101,6 @@ def profile(
     outputs: Outputs,
 ) -> None:
     """Profile-likelihood intervals."""
-    from flatfit.cli.intervals import profiled
 
     def work(model: Any, **keywords: Any) -> Any:
         return profiled(flatfit.fit(model, **keywords), names or [], level, points)
@@ -209,10 +211,6 @@ def scan(
     outputs: Outputs,
 ) -> None:
     """CLs for each signal of a pyhf patch set."""
-    from pathlib import Path
-
-    from flatfit.cli.output import deliver
-
     options = {"patches": patch or None, "measurement": measurement, **choices.keywords(), **test.keywords()}
     with executor_at(scheduler) as executor:
         work = partial(flatfit.scan, Path(background), Path(patchset), value, executor=executor, resume=resume)
@@ -229,8 +227,6 @@ def check(
     traceback: Traceback = False,
 ) -> None:
     """Check a model and its data, and list what it declares."""
-    from flatfit.cli.check import checked
-
     _run(inputs, Outputs(json=json), checked, strict=strict, explain=explain)
 
 
@@ -243,10 +239,6 @@ def convert(
     traceback: Traceback = False,
 ) -> None:
     """Write a pyhf or HS3 model as FlatPPL."""
-    from flatfit.cli.output import require_new
-    from flatfit.data import is_imported, read_model
-    from flatfit.display.files import write_whole
-
     if not is_imported(file):
         raise InputError(f"{file} is not a pyhf or HS3 file, whose name ends in .json or .json.gz")
     require_new([output], [file])

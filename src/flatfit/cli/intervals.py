@@ -14,6 +14,7 @@ from flatfit.objective.base import Array
 from flatfit.objective.density import settings, shown_names
 from flatfit.problems import InputError, listed
 from flatfit.results import Result, Table
+lazy from flatfit.display.figures import drawing, panels_for
 
 _MOST_PANELS = 12
 
@@ -35,8 +36,6 @@ class Intervals(Result):
 
     def plot(self, ax: Any = None, **figure: Any) -> Any:
         """The profiles."""
-        from flatfit.display.figures import drawing, panels_for
-
         names = self.names[:_MOST_PANELS]
         with drawing(ax, panels=panels_for(len(names)), **figure) as axes:
             for name, panel in zip(names, axes.flat, strict=False):

@@ -13,6 +13,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from flatfit.problems import InputError, require_extra
+lazy from flatfit.data import read_model
 
 Seed = Annotated[int, Option(min=0, metavar="N", help="Seed of the random numbers.")]
 Level = Annotated[float, Option(metavar="P", help="Confidence level.")]
@@ -100,8 +101,6 @@ class Inputs(Choices, _Files):
 
     def keywords(self) -> dict[str, Any]:
         """Those that every entry point takes."""
-        from flatfit.data import read_model
-
         return {
             "model": read_model(self.model, self.measurement),
             "target": self.target,

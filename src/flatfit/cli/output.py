@@ -7,7 +7,7 @@ import os
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -17,11 +17,11 @@ from flatfit.display.files import require_writable, write_whole
 from flatfit.display.tables import as_csv, as_text, printable
 from flatfit.problems import FitError, InputError
 from flatppl.api.module import unit_of
-
-if TYPE_CHECKING:
-    from flatfit.results import Result
-    from flatppl import Module
-    from flatppl.api.units import Unit
+lazy from flatfit.display.figures import format_of
+lazy from flatfit.display.report import require_html
+lazy from flatfit.results import Result
+lazy from flatppl import Module
+lazy from flatppl.api.units import Unit
 
 
 def _loaded_files(unit: Unit) -> Iterator[str]:
@@ -53,12 +53,8 @@ def deliver(outputs: Outputs, inputs: Iterable[str | None], work: Callable[[], R
     """Checks the names of the output files before the work, and prints its result before writing them."""
     require_new((outputs.csv, outputs.plot, outputs.report, None if os.path.isdir(resume or ".") else resume), inputs)
     if outputs.plot:
-        from flatfit.display.figures import format_of
-
         format_of(outputs.plot)
     if outputs.report:
-        from flatfit.display.report import require_html
-
         require_html(outputs.report)
     try:
         result: Any = work()

@@ -11,6 +11,9 @@ import flatppl
 from flatfit.problems import InputError
 from flatfit.provenance import note_model
 from flatppl.api.module import externals_of, graph_of, rebound
+lazy from flatfit.data.binding import Binder
+lazy from flatfit.data.sources import missing_file
+lazy from flatppl.importers.formats import from_json
 
 
 class Bound(NamedTuple):
@@ -35,12 +38,8 @@ def _from_file(model: str | os.PathLike[str], measurement: str | None) -> flatpp
     if not os.path.exists(name) and "://" not in name:
         if "\n" in name:
             raise InputError("the model must be a path or a module; make a module of text with `flatppl.flatppl(text)`")
-        from flatfit.data.sources import missing_file
-
         raise missing_file(name)
     if is_imported(name):
-        from flatppl.importers.formats import from_json
-
         return from_json(Path(name), measurement=measurement)
     if measurement is not None:
         raise InputError(f"{name} has no measurements: they belong to pyhf and HS3 files")
@@ -58,8 +57,6 @@ def bind(
     node = graph_of(module).bindings.get(target or "")
     bound = Bound(module, {})
     if data is not None or (node is not None and externals_of(module)):
-        from flatfit.data.binding import Binder
-
         binder = Binder(module)
         required = binder.externals_behind([node] if node else [])
         values, coded = binder.check({} if data is None else data, required, codings)

@@ -12,6 +12,7 @@ import numpy as np
 
 from flatfit.data.columns import EMPTY, Column
 from flatppl.program import Kind
+lazy from flatfit.data.numbers import numbers_in
 
 _TRUTH = {"true": 1, "yes": 1, "y": 1, "t": 1, "false": 0, "no": 0, "n": 0, "f": 0}
 _NUMBER = re.compile(r"[-+\N{MINUS SIGN}]?[.,]?\d[\d.,\s']*([eE][-+]?\d+)?")
@@ -89,8 +90,6 @@ def _from_text(column: Column, cells: Any, kind: Kind, has_zero: bool) -> Any:
         are_amounts = has_zero and all(map(_DECORATED_NUMBER.match, words))
         if kind == Kind.INT and not are_amounts and not any(map(_NUMBER.fullmatch, words)):
             return _as_labels(column, words, places)
-    from flatfit.data.numbers import numbers_in
-
     return numbers_in(column, cells, whole=kind < Kind.REAL)
 
 

@@ -15,12 +15,14 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+lazy import polars
 
 from flatfit.data.columns import Column
 from flatfit.problems import InputError
 from flatppl import limits
 from flatppl.errors import suggestion
 from flatppl.values.membership import is_frame
+lazy from flatfit.data.delimited import read_delimited
 
 #: The source of what was not read from a file.
 IN_MEMORY = "the data"
@@ -72,7 +74,7 @@ def _without_row_numbers(table: Any) -> Any:
     if not isinstance(table, dict) or not all(isinstance(column, dict) for column in table.values()):
         return table
     rows = {tuple(column) for column in table.values()}
-    is_numbered = len(rows) == 1 and all(map(str.isdigit, *rows))
+    is_numbered = len(rows) == 1 and all(map(str.isdigit, *rows, strict=True))
     return {name: list(column.values()) for name, column in table.items()} if is_numbered else table
 
 
@@ -104,8 +106,6 @@ def decoded(content: bytes) -> str:
 
 def _by_polars(reader: str) -> Callable[[bytes], Any]:
     def read(content: bytes) -> Any:
-        import polars
-
         try:
             return getattr(polars, reader)(io.BytesIO(content))
         except (polars.exceptions.PolarsError, polars.exceptions.PanicException) as error:
@@ -142,8 +142,6 @@ def _read(path: str, wanted: Collection[str]) -> list[Column]:
         raise ValueError("it is not a whole CSV, TSV, JSON, Parquet, Arrow, .npy or .npz file")
     if suffix in (".json", ".jsonl", ".ndjson"):
         return columns_in(_json(content), path)
-    from flatfit.data.delimited import read_delimited
-
     return read_delimited(decoded(content), path, wanted)
 
 
@@ -173,8 +171,6 @@ def _frame_columns(frame: Any) -> list[tuple[Any, Any]]:
         return [*frame.items(), *index]
     if hasattr(frame, "column_names"):
         return list(zip(frame.column_names, frame.columns, strict=True))
-    import polars
-
     table = frame.collect() if isinstance(frame, polars.LazyFrame) else polars.DataFrame(frame)
     return [(s.name, s.struct.unnest() if s.dtype == polars.Struct else s) for s in table.iter_columns()]
 

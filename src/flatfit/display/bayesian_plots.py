@@ -12,7 +12,7 @@ from matplotlib.ticker import MaxNLocator
 from flatfit.display.figures import BLUE, GREEN, GREY, ORANGE, RED, SKY, Destination, drawing, panels_for
 from flatfit.problems import InputError
 
-Array = np.ndarray[Any, Any]
+type Array = np.ndarray
 _USUAL_CORNER, _MOST_CORNER, _MOST_PANELS = 5, 12, 24
 #: A curve with so few points shows them. So many observations are compared as a distribution, not one by one.
 _MOST_MARKED, _MOST_COMPARED = 60, 60

@@ -7,6 +7,8 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+lazy from matplotlib.tri import Triangulation
+lazy from scipy.special import ndtri
 
 from flatfit.display.figures import BLUE, GREY, ORANGE, RED, SKY, drawing, panels_for
 from flatfit.objective.base import Array
@@ -213,8 +215,6 @@ def _histogram(ax: Any, values: Array, edges: Array, **style: Any) -> None:
 
 def _asymptotic_statistics(result: HypoTest, mean: float) -> Array:
     """Evenly spread quantiles of the statistic, for an estimate whose mean is so many errors above the background."""
-    from scipy.special import ndtri
-
     estimate, a = mean + ndtri((np.arange(200_000) + 0.5) / 200_000), result.separation
     if result.statistic == "q0":
         return np.asarray(np.square(np.maximum(estimate, 0)))
@@ -293,9 +293,6 @@ def fits(result: Fits, ax: Any, names: Sequence[str] | None, **figure: Any) -> A
 
 
 def _exclusion(ax: Any, result: Scan, places: Array, cls: Array, level: float) -> None:
-    from matplotlib.tri import Triangulation
-    from scipy.special import ndtri
-
     # CLs falls steeply, so it is interpolated as a significance.
     z, goal = -ndtri(np.clip(cls, 1e-12, 1 - 1e-12)), ndtri(level)
     mesh = Triangulation(*places.T)

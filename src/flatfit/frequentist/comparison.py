@@ -116,7 +116,7 @@ def _channels(setup: Setup, parts: list[_Part]) -> list[_Part]:
         stop = start + channel.bins
         found.append((channel.name, None, parts[0][2][start:stop], P.section(parts[0][3], start, stop)))
         start = stop
-    return found if len(found) <= 12 and start > 2 * len(found) else [("all channels", *parts[0][1:])]  # type: ignore[return-value]
+    return found if len(found) <= 12 and start > 2 * len(found) else [("all channels", *parts[0][1:])]
 
 
 def panels(setup: Setup, maximum: Maximum) -> list[Panel]:

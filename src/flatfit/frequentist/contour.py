@@ -16,6 +16,7 @@ from flatfit.results import Result, Table
 from flatfit.solver.conditional import has_height
 from flatfit.solver.diagnosis import Maximum
 from flatfit.solver.newton import Status
+lazy from flatfit.display import frequentist_plots
 
 _MOST_STEPS, _MOST_REFITS = 60, 4
 #: A ray that is this many errors long has no end.
@@ -37,8 +38,6 @@ class Contour(Result):
         return Table(f"{100 * self.level:.4g}% profile region", dict(zip(self.names, self.points.T, strict=True)))
 
     def plot(self, ax: Any = None, **figure: Any) -> Any:
-        from flatfit.display import frequentist_plots
-
         return frequentist_plots.contour(self, ax, **figure)
 
 

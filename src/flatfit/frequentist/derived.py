@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -24,9 +24,8 @@ from flatppl.graph import nodes as graph
 from flatppl.program import Kind
 from flatppl.target import as_reals, flat_labels, require_closed
 from flatppl.values.data import Fields, Tensor, Value
-
-if TYPE_CHECKING:
-    from flatfit.data.binding import Codings
+lazy from flatfit.data.binding import Binder, Codings
+lazy from flatfit.display import frequentist_plots
 
 #: The step of the central differences, in errors. What it leaves is its square times the bend over one error.
 _STEP = 1e-3
@@ -52,8 +51,6 @@ class Derived(Result):
 
     def plot(self, ax: Any = None, *, x: Any = None, **figure: Any) -> Any:
         """The values with their errors: as a band against `x`, or else in their order."""
-        from flatfit.display import frequentist_plots
-
         return frequentist_plots.derived(self.name, *self._flat, x, ax, **figure)
 
 
@@ -97,8 +94,6 @@ def _with_new_data(
     module: Module, binding: graph.Node, parameters: Mapping[graph.Node, Value], data: Any, codings: Codings
 ) -> Module:
     """The arrays that `binding` reads are given anew, and their lengths follow. What sizes the parameters stays."""
-    from flatfit.data.binding import Binder
-
     model, unit = graph_of(module), unit_of(module)
     read = set(graph.ancestors([binding], lambda node: () if node in parameters else node.args))
     externals = {name: model.bindings[name] for name in model.externals}

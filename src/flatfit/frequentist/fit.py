@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -18,19 +18,22 @@ from flatfit.results import Deferred, Result, Table
 from flatfit.solver.diagnosis import Maximum
 from flatfit.solver.wording import problems_of
 from flatppl.executors.numpy_executor import Backend
-
-if TYPE_CHECKING:
-    from flatfit.frequentist.contour import Contour
-    from flatfit.frequentist.derived import Derived
-    from flatfit.frequentist.goodness import Goodness
-    from flatfit.frequentist.impacts import Impacts
-    from flatfit.frequentist.jobs import Resume
+lazy from flatfit.display import frequentist_plots as plots
+lazy from flatfit.display.latent_plots import caterpillar
+lazy from flatfit.frequentist.comparison import panels
+lazy from flatfit.frequentist.constraints import pulls_of
+lazy from flatfit.frequentist.contour import Contour, contour_of
+lazy from flatfit.frequentist.derived import Derived, derived_of
+lazy from flatfit.frequentist.goodness import Goodness, goodness_of
+lazy from flatfit.frequentist.hypotest import toys_for
+lazy from flatfit.frequentist.impacts import Impacts, impacts_of
+lazy from flatfit.frequentist.jobs import Resume
 
 PLOTS = ("data", "pulls", "correlations", "trace", "latents")
 R = TypeVar("R", bound=Result)
 
 
-def _warned(result: R) -> R:
+def _warned[R: Result](result: R) -> R:
     warn_of(result.problems)
     return result
 
@@ -72,36 +75,25 @@ class Fit(Result):
     @recorded
     def contour(self, a: str, b: str, level: float = 0.95, points: int = 60) -> Contour:
         """The joint profile-likelihood region of two parameters, along `points` rays from the maximum."""
-        from flatfit.frequentist.contour import contour_of
-
         return _warned(contour_of(self._setup, self._maximum, a, b, level, points, fit_at))
 
     @recorded
     def derived(self, name: str, data: Any = None) -> Derived:
         """The value and the error of a computed binding. With `data`, that is a prediction for those data."""
-        from flatfit.frequentist.derived import derived_of
-
         return _warned(derived_of(self._setup, self._maximum, name, data))
 
     @recorded
     def impacts(self, poi: str | None = None, *, executor: Any = None, resume: Resume = None) -> Impacts:
         """The shifts of `poi` when each other parameter is held one pre-fit width, or one error, up and down."""
-        from flatfit.frequentist.impacts import impacts_of
-
         return _warned(impacts_of(self._setup, self._maximum, poi, executor, resume))
 
     def pulls(self) -> dict[str, tuple[float, float]]:
         """For each constrained parameter, its distance from its constraint's centre and its error, in its widths."""
-        from flatfit.frequentist.constraints import pulls_of
-
         return pulls_of(self._setup, self._maximum)
 
     @recorded
     def goodness_of_fit(self, toys: int | None = None, *, seed: int = 0, executor: Any = None) -> Goodness:
         """The deviance from the saturated model, with a p-value from the chi-square law or from `toys` toys."""
-        from flatfit.frequentist.goodness import goodness_of
-        from flatfit.frequentist.hypotest import toys_for
-
         return _warned(goodness_of(self._setup, self._maximum, toys_for(toys, seed, executor)))
 
     def plot(self, ax: Any = None, *, kind: str | None = None, **figure: Any) -> Any:
@@ -109,14 +101,9 @@ class Fit(Result):
 
         By default the hidden draws if there are any, else the data, or if they cannot be drawn the correlations.
         """
-        from flatfit.display import frequentist_plots as plots
-        from flatfit.frequentist.comparison import panels
-
         if kind not in (None, *PLOTS):
             raise InputError(f"`kind` must be one of {listed(PLOTS)}, not {kind!r}")
         if kind == "latents" or (kind is None and self.latents):
-            from flatfit.display.latent_plots import caterpillar
-
             return caterpillar(self.latents, self.latent_errors, ax, **figure)
         if kind == "pulls":
             return plots.pulls(self.pulls(), ax, **figure)

@@ -16,6 +16,8 @@ from flatfit.objective.coordinates import Coordinates
 from flatfit.problems import InputError, Problem, ProblemKind, listed
 from flatfit.provenance import recorded
 from flatfit.results import Result, Table
+lazy from flatfit.display import frequentist_plots
+lazy from flatfit.frequentist.store import digest
 
 _KINDS: tuple[ProblemKind, ...] = get_args(ProblemKind)
 #: For each kind of problem, the number of the first fit that has it, and that problem.
@@ -86,15 +88,11 @@ class Fits(Result):
 
     def plot(self, ax: Any = None, *, names: Sequence[str] | None = None, **figure: Any) -> Any:
         """The distribution of each estimate, and for toys that of its pull."""
-        from flatfit.display import frequentist_plots
-
         return frequentist_plots.fits(self, ax, names, **figure)
 
     @recorded
     def merge(self, *others: Fits) -> Fits:
         """One study from runs of `toys` that differ only in `first` and `n`."""
-        from flatfit.frequentist.store import digest
-
         parts = [self, *others]
         if any(part._identity is None for part in parts) or len({digest(part._identity) for part in parts}) > 1:
             raise InputError("only toys of the same model, truth, seed and settings can be merged")

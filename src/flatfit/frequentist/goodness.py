@@ -9,6 +9,7 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+lazy from scipy.special import chdtrc
 
 from flatfit.arguments import Setup
 from flatfit.frequentist import jobs
@@ -27,6 +28,7 @@ from flatppl.measures.base import Term
 from flatppl.measures.likelihood import Likelihood
 from flatppl.program import Node
 from flatppl.values.data import nodes_of, stand_in
+lazy from flatfit.display import frequentist_plots
 
 #: With fewer counts expected in a cell, its deviance is no longer close to a chi-square.
 _FEW_COUNTS = 3.0
@@ -72,8 +74,6 @@ class Goodness(Result):
 
     def plot(self, ax: Any = None, **figure: Any) -> Any:
         """The distribution of the deviance, and its observed value."""
-        from flatfit.display import frequentist_plots
-
         return frequentist_plots.goodness(self, ax, **figure)
 
 
@@ -149,8 +149,6 @@ def goodness_of(setup: Setup, maximum: Maximum, toys: Toys | None) -> Goodness:
             toys=found,
             problems=tuple(problems),
         )
-    from scipy.special import chdtrc
-
     if freedom < 1:
         message = "there are no more observations than parameters, so nothing is left to test the fit with."
         problems.append(Problem("not_identified", (), message))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -17,9 +17,8 @@ from flatfit.problems import InputError, Problem, listed, warn_of
 from flatfit.provenance import recorded
 from flatfit.results import Result, Table
 from flatppl.executors.numpy_executor import Backend
-
-if TYPE_CHECKING:
-    from flatfit.frequentist.calibration import Toys
+lazy from flatfit.display import frequentist_plots
+lazy from flatfit.frequentist.calibration import Toys, failures, share_above
 
 STATISTICS = ("qtilde", "q", "q0", "t")
 BAND_LABELS = tuple(f"expected {shift:+} sigma" if shift else "expected median" for shift in BAND)
@@ -66,8 +65,6 @@ class HypoTest(Result):
 
     def plot(self, ax: Any = None, **figure: Any) -> Any:
         """The distribution of the statistic under both hypotheses, and its observed value."""
-        from flatfit.display import frequentist_plots
-
         return frequentist_plots.test(self, ax, **figure)
 
 
@@ -136,8 +133,6 @@ def _asymptotic(ratio: Ratio, statistic: str, value: float) -> dict[str, Any]:
 
 
 def by_toys(ratio: Ratio, statistic: str, value: float, toys: Toys, is_scan: bool = False) -> dict[str, Any]:
-    from flatfit.frequentist.calibration import failures, share_above
-
     ratio.prepare_for_toys()
     q, tested = _observed(ratio, statistic, value), ratio.null if statistic == "q0" else value
     points = {"signal": ratio.drawable(ratio.conditional(value)), "background": ratio.drawable(ratio.background)}
@@ -175,8 +170,6 @@ def by_toys(ratio: Ratio, statistic: str, value: float, toys: Toys, is_scan: boo
 def toys_for(count: int | None, seed: int, executor: Any) -> Toys | None:
     if count is None:
         return None
-    from flatfit.frequentist.calibration import Toys
-
     return Toys(count, seed, executor)
 
 

@@ -22,6 +22,7 @@ from flatfit.results import Result, Table
 from flatfit.solver.diagnosis import Maximum
 from flatfit.solver.newton import Solution
 from flatfit.solver.wording import problems_of
+lazy from flatfit.display import frequentist_plots
 
 _FITS_PER_PIECE = 128
 
@@ -59,8 +60,6 @@ class Impacts(Result, Mapping[str, Shifts]):
 
     def plot(self, ax: Any = None, *, most: int = 20, **figure: Any) -> Any:
         """The `most` largest impacts, with the pulls over them."""
-        from flatfit.display import frequentist_plots
-
         return frequentist_plots.impacts(self, ax, most, **figure)
 
 

@@ -16,6 +16,7 @@ from typing import Any, ClassVar
 
 from flatfit.display.progress import progress
 from flatfit.problems import InputError
+lazy from flatfit.frequentist.store import Store
 
 #: What a piece gives: numbers, text and arrays by name.
 Outcome = Mapping[str, Any]
@@ -91,8 +92,6 @@ def run(
         advance = stack.enter_context(progress(job.label, sum(piece.weight for piece in pieces)))
         store, todo = None, []
         if resume is not None:
-            from flatfit.frequentist.store import Store
-
             store = stack.enter_context(closing(Store(resume, (job.label, job.identity(), inputs))))
         for piece in pieces:
             if store is not None and (saved := store.get(piece.key)) is not None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -20,9 +20,8 @@ from flatfit.problems import InputError, Problem, warn_of
 from flatfit.provenance import recorded
 from flatfit.results import Result, Table
 from flatppl.executors.numpy_executor import Backend
-
-if TYPE_CHECKING:
-    from flatfit.frequentist.calibration import Toys
+lazy from flatfit.display import frequentist_plots
+lazy from flatfit.frequentist.calibration import Toys
 
 _MOST_STEPS = 60
 #: After a Newton step of this relative size, what is left is about its square.
@@ -55,8 +54,6 @@ class Limit(Result):
 
     def plot(self, ax: Any = None, **figure: Any) -> Any:
         """CLs against the parameter, with the expected bands."""
-        from flatfit.display import frequentist_plots
-
         return frequentist_plots.limit(self, ax, **figure)
 
 

@@ -144,7 +144,7 @@ class _ManyJob(jobs.Job):
             density.target.require_closed([density.coordinates.flat], [theta])
             density.target.require_closed([term.log_density for term in terms], [theta, *data, *hidden])
             return replace(setup, objective=density.objective_for(terms, data)) if data else None
-        except (CompilationError, InputError):
+        except CompilationError, InputError:
             return None
 
     def _varying(self, dataset: DataSet) -> Tuple:

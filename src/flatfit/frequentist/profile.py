@@ -17,6 +17,7 @@ from flatfit.results import Result, Table
 from flatfit.solver.conditional import conditional, has_height
 from flatfit.solver.diagnosis import MOST_STEPS, Maximum, diagnose
 from flatfit.solver.newton import Solution, Status, climb
+lazy from flatfit.display import frequentist_plots
 
 MakeFit = Callable[[Setup, Maximum], Any]
 #: A point this much above the fit shows that the fit is not the maximum.
@@ -43,8 +44,6 @@ class Interval(Result):
 
     def plot(self, ax: Any = None, **figure: Any) -> Any:
         """The profile, with the interval on it."""
-        from flatfit.display import frequentist_plots
-
         setup, maximum, sigmas = self._fit._setup, self._fit._maximum, sigmas_of(self.level)
         peak = Peak.of(setup, maximum, self.name)
         (index,), x = peak.indices, peak.maximum.x
@@ -71,8 +70,6 @@ class Profile(Result):
     better_fit: Any = None
 
     def plot(self, ax: Any = None, **figure: Any) -> Any:
-        from flatfit.display import frequentist_plots
-
         return frequentist_plots.profile(self, ax, **figure)
 
     def table(self) -> Table:

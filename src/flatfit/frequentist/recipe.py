@@ -18,6 +18,7 @@ from flatppl.executors.numpy_executor import Backend
 from flatppl.graph import nodes as graph
 from flatppl.importers.imported import lean
 from flatppl.values.data import Value, tensor
+lazy from flatfit.latents.methods import chosen
 
 
 def module_of(model: Model, target: str | None, data: Any, what: str) -> Module:
@@ -41,8 +42,6 @@ def missing_observations(module: Module, target: str) -> list[graph.Node]:
 def with_objective(setup: Setup, objective: Objective) -> Setup:
     """Hidden draws are integrated out as the setup's choices say."""
     if not isinstance(objective, StagedObjective):
-        from flatfit.latents.methods import chosen
-
         objective = chosen(objective.fresh(), setup.box, setup.choices.integrate, setup.choices.reml)
     return replace(setup, objective=objective)
 

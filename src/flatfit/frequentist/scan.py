@@ -25,6 +25,7 @@ from flatppl import CompilationError
 from flatppl.importers.documents import JsonSource
 from flatppl.importers.patch_set import PatchSet
 from flatppl.importers.pyhf_module import Packed
+lazy from flatfit.display import frequentist_plots
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -61,8 +62,6 @@ class Scan(Result, Mapping[str, HypoTest]):
 
     def plot(self, ax: Any = None, *, level: float = 0.95, **figure: Any) -> Any:
         """The exclusion contours of a two-dimensional grid; for any other, CLs patch by patch."""
-        from flatfit.display import frequentist_plots
-
         return frequentist_plots.scan(self, ax, level, **figure)
 
 

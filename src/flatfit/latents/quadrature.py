@@ -95,7 +95,7 @@ def blocks_of(programs: Programs) -> Blocks | None:
     if Blocks not in programs.kept:
         try:
             programs.kept[Blocks] = Blocks(programs)
-        except (_Entangled, P.NotStaged):
+        except _Entangled, P.NotStaged:
             programs.kept[Blocks] = None
     found: Blocks | None = programs.kept[Blocks]
     return found

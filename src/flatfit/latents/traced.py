@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+lazy from scipy.sparse import coo_array, eye_array
 
 from flatfit.latents.joint import Joint
 from flatfit.latents.programs import Programs, Run
@@ -46,8 +47,6 @@ def traced_gradients(inputs: Sequence[Node], scalar: Node, by: Sequence[Node]) -
 
 def _colours(pattern: Pattern) -> Array:
     """A colour for each column, such that no row has two of one colour (Curtis, Powell and Reid, 1974)."""
-    from scipy.sparse import coo_array, eye_array
-
     half = coo_array((np.ones(pattern.rows.size), (pattern.rows, pattern.columns)), (pattern.size, pattern.size))
     whole = (half + half.T + eye_array(pattern.size)).tocsr()
     if pattern.degrees.max() > pattern.size // 2:

@@ -10,7 +10,7 @@ import numpy as np
 
 from flatfit.objective.structure import DENSE, Structure
 
-Array = np.ndarray[Any, Any]
+type Array = np.ndarray
 
 
 class Derivatives(NamedTuple):

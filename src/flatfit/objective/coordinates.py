@@ -93,7 +93,7 @@ class Coordinates:
                 if any(p.is_complex and p.name == name for p in self.parameters):
                     numbers = np.stack([numbers.real, numbers.imag], -1)
                 flat[places] = np.broadcast_to(numbers.astype(float, casting="same_kind"), places.shape)
-            except (TypeError, ValueError):
+            except TypeError, ValueError:
                 raise InputError(
                     f"`{name}` in {what} must be a number or have the shape {places.shape}, not {value!r}"
                 ) from None

@@ -9,6 +9,7 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+lazy import jax
 
 from flatfit.objective.base import Objective
 from flatfit.objective.coordinates import Coordinates, ModelCoordinates
@@ -26,6 +27,8 @@ from flatppl.program import Node
 from flatppl.settings import Settings
 from flatppl.target import Target
 from flatppl.values.data import nodes_of
+lazy from flatfit.latents.collapse import marginal_of
+lazy from flatfit.objective.traced import objective_of
 
 LOWERING = Lowering(Integration(rtol=1e-10), keep_latents=True)
 _kept: dict[int, dict[Hashable, Any]] = {}
@@ -140,8 +143,6 @@ class ModelDensity(Density):
     def objective_for(self, terms: Sequence[Term], data: Sequence[Node] = ()) -> Objective:
         """The objective of terms that read `coordinates.theta` and the variables `data`, which `with_data` fills."""
         if any(term.latents for term in terms):
-            from flatfit.latents.collapse import marginal_of
-
             return marginal_of(self.coordinates.theta, terms, self.coordinates.box, data, self.backend)
         return StagedObjective(self.coordinates.theta, terms, data, self.backend)
 
@@ -179,10 +180,6 @@ class FunctionDensity(Density):
     def __init__(
         self, function: Callable[[dict[str, Any]], Any], shapes: Mapping[str, tuple[int, ...]], backend: Backend
     ) -> None:
-        import jax
-
-        from flatfit.objective.traced import objective_of
-
         self.name, self.coordinates = getattr(function, "__name__", "function"), Coordinates(shapes)
         parameters, size = self.coordinates.parameters, len(self.coordinates.labels)
 

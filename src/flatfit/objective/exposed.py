@@ -26,7 +26,7 @@ class ExposedChart(Chart):
         independent = np.ones(values.shape, bool)
         if isinstance(values, Box):
             ends = values.widened().low.value, values.widened().high.value, values.open_low
-            ends = tuple(np.broadcast_to(end, values.shape).ravel() for end in ends)  # type: ignore[call-overload]
+            ends = tuple(np.broadcast_to(end, values.shape).ravel() for end in ends)
         elif self.constraint in ("stdsimplex", "zerosum"):
             last_unwanted = (places * ~np.isin(places, wanted) - np.isin(places, wanted)).max(axis=-1, keepdims=True)
             independent = places != np.where(last_unwanted < 0, places[..., -1:], last_unwanted)

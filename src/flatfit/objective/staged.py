@@ -20,6 +20,9 @@ from flatppl.program.expansions import as_stages, gaussian_change
 from flatppl.program.gradient import Adjoints
 from flatppl.program.hessian import Curvature, derivatives, with_elementwise_products
 from flatppl.program.optimize import optimize
+lazy from flatfit.objective.sparse.assembly import pattern_of, stored
+lazy from flatfit.objective.sparse.factorisation import Sparse
+lazy from flatfit.objective.traced import ProgramDerivatives
 
 Run = Callable[..., list[Array]]
 _MOST_ALWAYS_DENSE, _LARGEST_SPARSE_SHARE = 400, 0.03
@@ -65,9 +68,6 @@ class Programs:
 
     def _stored(self, hessian: Curvature) -> tuple[Structure, Node]:
         if self.may_be_sparse:
-            from flatfit.objective.sparse.assembly import pattern_of, stored
-            from flatfit.objective.sparse.factorisation import Sparse
-
             parts, size = hessian.entries(), self.theta.size
             pattern, slots = pattern_of(size, parts)
             if pattern.slots < _LARGEST_SPARSE_SHARE * size**2:
@@ -147,8 +147,6 @@ class Hoisted:
         self.run: Run = self.batched
         self.work = self.batched.work
         if left_to_jax is not None:
-            from flatfit.objective.traced import ProgramDerivatives
-
             self.run = ProgramDerivatives(inputs, outputs[0])
             self.work = 1e5 + (self.batched.arithmetic + self.work / 100) * programs.theta.size
 

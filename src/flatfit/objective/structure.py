@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-Array = np.ndarray[Any, Any]
+type Array = np.ndarray
 #: A smaller pivot, relative to its diagonal entry, is rounding noise.
 SMALLEST_PIVOT = 1e-14
 _SUBSTITUTION_BLOCK, _ROWS_AT_ONCE = 48, 64

@@ -110,8 +110,9 @@ _WITH_PARAMETERS: dict[str, Callable[..., Node]] = {
     "stack": lambda *parts, axis: P.stack(parts, axis),
     "transpose": lambda x, permutation: P.transpose(x, permutation),
 }
-#: JAX's own functions that have a derivative rule. Anyone else's rule has to be followed, so it is left to JAX.
-_WITH_OWN_RULE: dict[str, Callable[..., Node]] = {
+#: JAX's own functions, taken whole. Any other function with a derivative rule is left to JAX, which follows the rule.
+_OF_JAX: dict[str, Callable[..., Node]] = {
+    "_betaln": lambda a, b: P.where((a > 0) & (b > 0), P.log_beta(a, b), P.lgamma(a) + P.lgamma(b) - P.lgamma(a + b)),
     "logaddexp": _log_of_sum,
     "logit": P.logit,
     "relu": lambda x: P.maximum(0.0, x),
@@ -122,12 +123,13 @@ _WITH_OWN_RULE: dict[str, Callable[..., Node]] = {
 
 def _applied(equation: Any, args: list[Node]) -> list[Node]:
     name, parameters = equation.primitive.name, equation.params
-    if name == "jit":
-        return _evaluated(parameters["jaxpr"], args)
-    if name == "custom_jvp_call":
-        source = parameters["call_jaxpr"].jaxpr.debug_info
-        if source.func_name in _WITH_OWN_RULE and (source.func_filename or "").startswith(_JAX_HOME):
-            return [_WITH_OWN_RULE[source.func_name](*args)]
+    if name in ("jit", "custom_jvp_call"):
+        inner = parameters["jaxpr" if name == "jit" else "call_jaxpr"]
+        source = inner.jaxpr.debug_info
+        if source.func_name in _OF_JAX and (source.func_filename or "").startswith(_JAX_HOME):
+            return [_OF_JAX[source.func_name](*(P.cast(x, Kind.REAL) for x in args))]
+        if name == "jit":
+            return _evaluated(inner, args)
     elif any(x.aval.dtype not in (np.float64, np.int64, np.int32, bool) for x in equation.outvars):
         name = f"`{name}` at another precision"
     elif name in _ELEMENTWISE:
@@ -146,7 +148,7 @@ def _by_jax(equation: Any, args: list[Node]) -> list[Node]:
 
 
 def _constant(value: Any) -> Node:
-    if jax.dtypes.issubdtype(getattr(value, "dtype", float), jax.dtypes.extended) or np.asarray(value).dtype == "u8":
+    if jax.dtypes.issubdtype(dtype := jax.typeof(value).dtype, jax.dtypes.extended) or dtype == np.uint64:
         raise P.NotStaged("random numbers")
     return P.constant(np.array(value))
 

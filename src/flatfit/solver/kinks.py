@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 import numpy as np
+lazy from scipy.optimize import minimize
 
 from flatfit.objective.base import Array, Box, Objective
 from flatfit.solver.errors import pseudo_inverse
@@ -53,8 +54,6 @@ def _off_the_wall(smooth: Objective, box: Box, end: Solution) -> Array:
 
 def _by_simplex(objective: Objective, box: Box, end: Solution, noise: float) -> Corner | None:
     """For a function whose form is not known: Nelder and Mead's method, and then a look at each side."""
-    from scipy.optimize import minimize
-
     free, x, value = np.flatnonzero(box.free), end.x[0].copy(), float(end.value[0])
     size = np.maximum(np.abs(x - end.start[0]), 1e-3 * np.abs(x))[free]
     size = np.where(size > 0, size, 1.0)

@@ -6,9 +6,10 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
+lazy import networkx
 
 from flatppl.api import set_trees
 from flatppl.api.set_trees import Extents, Tree
@@ -20,9 +21,7 @@ from flatppl.settings import Settings
 from flatppl.values.data import Fields, Items, Tensor, Text, Tuple, Value
 from flatppl.values.functions import Function
 from flatppl.values.sets import Set, enclosing
-
-if TYPE_CHECKING:
-    from flatppl.api.module import Module
+lazy from flatppl.api.module import Module
 
 _KINDS = {
     graph.Parameter: "parameter",
@@ -266,8 +265,6 @@ class Graph:
 
     def to_networkx(self) -> Any:
         """A `networkx.DiGraph`. That package must be installed."""
-        import networkx
-
         result = networkx.DiGraph()
         for name, binding in self.bindings.items():
             result.add_node(name, kind=binding.kind, binding=binding)

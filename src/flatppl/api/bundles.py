@@ -10,6 +10,7 @@ import posixpath
 import re
 from collections.abc import Mapping
 from pathlib import Path
+lazy import zipfile
 
 from flatppl import limits
 from flatppl.api.places import MAIN, ArchiveFile, Place, is_absolute, leaves_root
@@ -63,8 +64,6 @@ class _Bundle:
 
 
 def pack(unit: Unit, registry: Mapping[str, Unit]) -> bytes:
-    import zipfile
-
     bundle = _Bundle()
     bundle.add_module(unit, "", MAIN)
     if names := {name: bundle.add_module(registered, "", name) for name, registered in registry.items()}:
@@ -86,7 +85,7 @@ def registered_in(main: Place) -> dict[str, Place]:
         return {}
     try:
         names = json.loads(file.read(limits.SOURCE_CHARACTERS))
-    except (ValueError, RecursionError):
+    except ValueError, RecursionError:
         names = None
     if not isinstance(names, dict) or not all(isinstance(path, str) for path in names.values()):
         raise CompilationError(f"`{file}` must be a JSON object that maps names to paths", stage="load")

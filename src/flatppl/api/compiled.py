@@ -14,6 +14,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+lazy from jax.experimental import checkify
 
 from flatppl import program as P
 from flatppl.api.faults import with_faults
@@ -123,8 +124,6 @@ class _Program:
         return list(results[:count])
 
     def _report(self, fault: str, occurred: Any) -> None:
-        from jax.experimental import checkify
-
         message = "FlatPPL: " + fault.replace("{", "{{").replace("}", "}}")
         if not isinstance(occurred, jax.core.Tracer):
             if (self._options.checks == "raise" or fault != INDEX_OUT_OF_RANGE) and occurred:

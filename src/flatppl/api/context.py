@@ -8,7 +8,6 @@ import posixpath
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
 from flatppl import limits
 from flatppl.api.places import Archive, ArchiveFile, DiskFile, Place
@@ -17,9 +16,8 @@ from flatppl.errors import CompilationError, Source
 from flatppl.graph.nodes import ModuleGraph, Substitution
 from flatppl.graph.special_forms import build_module
 from flatppl.values.data import Value
-
-if TYPE_CHECKING:
-    from flatppl.api.module import Module
+lazy from flatppl.api.bundles import registered_in
+lazy from flatppl.api.module import Module, unit_of
 
 
 class Context:
@@ -54,8 +52,6 @@ class Context:
 
     def register(self, name: str, module: Module) -> None:
         """Lets `load_module(name)` find `module`, with the values that have been bound in it."""
-        from flatppl.api.module import Module, unit_of
-
         if not isinstance(module, Module):
             raise TypeError(f"only a Module can be registered, not {type(module).__name__}")
         if (key := posixpath.normpath(name)) in self._registry:
@@ -63,9 +59,6 @@ class Context:
         self._registry[key] = unit_of(module)
 
     def _open(self, place: Place) -> Module:
-        from flatppl.api.bundles import registered_in
-        from flatppl.api.module import Module
-
         module = Module._parse(self._unit(place), self)
         for name, file in registered_in(place).items():
             unit = self._unit(file)

@@ -104,7 +104,7 @@ def _built(name: str | None, args: list[Any], keywords: Mapping[str, Any]) -> An
         data, size, order = args
         return data.reshape(size[order - 1]).transpose(np.argsort(order))
     arrangements = {"neg": lambda x: -1 * x, "complex": complex, "rowstack": np.array, "colstack": np.transpose}
-    return arrangements[name](*args) if name in arrangements else None  # type: ignore[operator]
+    return arrangements[name](*args) if name in arrangements else None
 
 
 def literal(expression: tree.Expression, module: ModuleGraph) -> Any:

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -33,12 +33,12 @@ from flatppl.values.data import Value
 from flatppl.values.membership import from_python, require_member
 from flatppl.values.sets import Set
 from flatppl.values.states import state_of
-
-if TYPE_CHECKING:
-    from flatppl.api.compiled import CompiledFunction
-    from flatppl.api.transformed import TransformedFunction
-    from flatppl.inference import LogDensity
-    from flatppl.pyhf import PyhfView
+lazy from flatppl.api.compiled import CompiledFunction, Options
+lazy from flatppl.api.query import Query
+lazy from flatppl.api.sampling import draw
+lazy from flatppl.api.transformed import TransformedFunction, transform_query
+lazy from flatppl.inference import LogDensity, Request, log_density_of
+lazy from flatppl.pyhf import PyhfView
 
 
 @contextmanager
@@ -116,8 +116,6 @@ class Module:
     @cached_property
     def pyhf(self) -> PyhfView:
         """What pyhf's `model.config` would say of a model that was imported from pyhf."""
-        from flatppl.pyhf import PyhfView
-
         return PyhfView(self)
 
     def __getattr__(self, name: str) -> Binding:
@@ -224,9 +222,6 @@ class Module:
         prepare_fixed_data: bool = True,
     ) -> CompiledFunction:
         """The JAX function from this module's `inputs` to its `outputs`."""
-        from flatppl.api.compiled import Options
-        from flatppl.api.query import Query
-
         options = Options.checked(dtype, autodiff, integration, target, checks, sufficient_statistics)
         return Query(self, options).compile(self._gradient)
 
@@ -244,9 +239,6 @@ class Module:
         prepare_fixed_data: bool = True,
     ) -> TransformedFunction:
         """This query of one continuous input, in that input's own and in free coordinates."""
-        from flatppl.api.compiled import Options
-        from flatppl.api.transformed import transform_query
-
         options = Options.checked(dtype, autodiff, integration, target, checks, sufficient_statistics)
         return transform_query(self, options, logdensity)
 
@@ -265,9 +257,6 @@ class Module:
         prepare_fixed_data: bool = True,
     ) -> LogDensity:
         """The log density of a measure or a likelihood, ready for an optimiser or a sampler."""
-        from flatppl.api.compiled import Options
-        from flatppl.inference import Request, log_density_of
-
         options = Options.checked(dtype, True, integration, target, "nan", sufficient_statistics)
         if measure is not None:
             registered_for_queries(self._context, self._unit)
@@ -280,8 +269,6 @@ class Module:
 
         `parameters` give values to inputs and to earlier draws: one value, or `n` of them for predictive draws.
         """
-        from flatppl.api.sampling import draw
-
         return draw(self, name, n, seed, parameters)
 
 

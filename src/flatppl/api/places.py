@@ -12,6 +12,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path, PureWindowsPath
 from urllib.parse import urljoin, urlsplit
+lazy import zipfile
+lazy import zlib
+lazy from urllib.request import url2pathname
 
 from flatppl import limits
 from flatppl.errors import CompilationError, MissingFile
@@ -62,8 +65,6 @@ class Place:
         if scheme in ("http", "https"):
             return Url(path)
         if scheme == "file":
-            from urllib.request import url2pathname
-
             if not re.match(r"file:(//(localhost)?)?/(?!/)", path, re.IGNORECASE):
                 raise _refusal(f"`{path}` must name an absolute path on this machine")
             return self.beside(url2pathname(urlsplit(path).path))
@@ -138,8 +139,6 @@ class Archive:
     content: bytes
 
     def __post_init__(self) -> None:
-        import zipfile
-
         _require_size(self.name, len(self.content), limits.ARCHIVE_BYTES)
         try:
             archive = zipfile.ZipFile(io.BytesIO(self.content))
@@ -170,9 +169,6 @@ class Archive:
         return name in vars(self)["_files"]
 
     def read(self, name: str, limit: int) -> bytes:
-        import zipfile
-        import zlib
-
         if name not in self:
             raise MissingFile(f"`{self.name}` holds no `{name}`")
         entry = vars(self)["_files"][name]

@@ -111,9 +111,16 @@ def run_scan(step: Callable[[Value, Value], Value], first: Value, xs: Value) -> 
         kinds = [max(old.kind, new.kind) for old, new in zip(nodes_of(first), after, strict=True)]
         if kinds == [node.kind for node in nodes_of(first)]:
             break
-        first = with_nodes(first, map(P.cast, nodes_of(first), kinds))
+        first = with_nodes(first, map(P.cast, nodes_of(first), kinds, strict=True))
     return stacked(
-        first, P.scan(nodes_of(state), nodes_of(item), list(map(P.cast, after, kinds)), nodes_of(first), nodes_of(xs))
+        first,
+        P.scan(
+            nodes_of(state),
+            nodes_of(item),
+            list(map(P.cast, after, kinds, strict=True)),
+            nodes_of(first),
+            nodes_of(xs),
+        ),
     )
 
 

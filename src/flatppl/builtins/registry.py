@@ -6,7 +6,7 @@ import inspect
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeVar
 
 from flatppl.errors import CompilationError, quoted
 from flatppl.measures.base import Measure
@@ -18,16 +18,16 @@ from flatppl.values.sets import Set
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-Scalar: TypeAlias = Node
-Real: TypeAlias = Node
-Integer: TypeAlias = Node
-Boolean: TypeAlias = Node
-Vector: TypeAlias = Node
-RealVector: TypeAlias = Node
-Matrix: TypeAlias = Node
-RealMatrix: TypeAlias = Node
-Square: TypeAlias = Node
-Size: TypeAlias = Shape
+type Scalar = Node
+type Real = Node
+type Integer = Node
+type Boolean = Node
+type Vector = Node
+type RealVector = Node
+type Matrix = Node
+type RealMatrix = Node
+type Square = Node
+type Size = Shape
 
 
 def _square(value: Value, what: str) -> Node:

@@ -5,10 +5,10 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from functools import reduce
-from importlib import import_module
 from typing import Any
 
 import numpy as np
+lazy from jax import lax
 
 from flatppl import program as P
 from flatppl.builtins.registry import BASE, Boolean, Integer, Real, RealVector, Scalar, Vector, builtin
@@ -48,7 +48,7 @@ def _to_integer(x: Node, rounding: P.Elementwise) -> Node:
 def _from_parts(xp: Any, re: Any, im: Any) -> Any:
     """Unlike `re + 1j * im`, it keeps an infinite part out of the other."""
     if xp is not np:
-        return import_module("jax.lax").complex(*xp.broadcast_arrays(re, im))
+        return lax.complex(*xp.broadcast_arrays(re, im))
     return np.stack(np.broadcast_arrays(re, im), -1).view(complex)[..., 0][()]
 
 

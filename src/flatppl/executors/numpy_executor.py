@@ -10,16 +10,17 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache, cached_property
-from importlib import import_module
 from importlib.util import find_spec
 from typing import Any, Literal
 
 import numpy as np
+lazy from threadpoolctl import ThreadpoolController
 
 from flatppl import program as P
 from flatppl.executors.rows import Pass, passes_of
 from flatppl.program import Kind, Node
 from flatppl.program.interpreter import Interpreter
+lazy from flatppl.executors.row_kernel import RowKernel, on_cpu
 
 Backend = Literal["numpy", "jax"] | None
 
@@ -54,7 +55,7 @@ def repays_compiling(work: float) -> bool:
 @cache
 def has_accelerator() -> bool:
     """JAX is imported to find out only if a plug-in for a device is installed."""
-    return find_spec("jax_plugins") is not None and not import_module("flatppl.executors.row_kernel").on_cpu()
+    return find_spec("jax_plugins") is not None and not on_cpu()
 
 
 @dataclass(frozen=True)
@@ -123,7 +124,7 @@ def _interpreter(inputs: Sequence[Node], outputs: Sequence[Node]) -> Interpreter
 
 
 def core_count() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return os.process_cpu_count() or 1
 
 
 @cache
@@ -135,8 +136,6 @@ def _pool(process: int) -> ThreadPoolExecutor:
 @cache
 def _blas(has_scipy: bool) -> Any:
     """SciPy brings a BLAS of its own, so the libraries are looked for again once that is loaded."""
-    from threadpoolctl import ThreadpoolController
-
     return ThreadpoolController()
 
 
@@ -200,8 +199,6 @@ class _Loop(P.Op):
     @cached_property
     def _kernel(self) -> tuple[Any, int]:
         """The kernel, and the number of equal slabs of rows that it is run on at once."""
-        from flatppl.executors.row_kernel import RowKernel, on_cpu
-
         slabs = min(core_count(), self.rows.length // _FEWEST_SLAB_ROWS) if on_cpu() else 1
         return RowKernel(self.rows.body(self.rows.length // max(1, slabs))), max(1, slabs)
 

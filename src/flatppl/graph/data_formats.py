@@ -12,6 +12,7 @@ from functools import lru_cache
 from typing import Any
 
 import numpy as np
+lazy import polars
 
 from flatppl.errors import CompilationError
 
@@ -30,8 +31,6 @@ class Column:
     series: Any
 
     def first(self, rows: int, what: str) -> Any:
-        import polars
-
         given = self.series.head(rows)
         values = given
         if given.dtype == polars.String:
@@ -49,8 +48,6 @@ class Column:
 
 
 def _columns(frame: Any) -> dict[str, Any]:
-    import polars
-
     return {
         series.name: _columns(series.struct.unnest()) if series.dtype == polars.Struct else Column(series)
         for series in frame.iter_columns()
@@ -58,8 +55,6 @@ def _columns(frame: Any) -> dict[str, Any]:
 
 
 def _frame(read: Callable[[Any], Any]) -> Any:
-    import polars
-
     try:
         return read(polars)
     except (polars.exceptions.PolarsError, polars.exceptions.PanicException, OSError) as error:
@@ -123,7 +118,7 @@ def _tensor(key: str, entry: Any, buffer: memoryview) -> Any:
         if not 0 <= start <= end <= len(buffer) or math.prod(shape) * dtype.itemsize != end - start:
             raise ValueError
         array = np.frombuffer(buffer[start:end], dtype).reshape(shape)
-    except (KeyError, TypeError, ValueError):
+    except KeyError, TypeError, ValueError:
         raise ValueError(f"the tensor `{key}` has an unknown type, or a shape that does not fit its bytes") from None
     return (array.astype(np.uint32) << 16).view(np.float32) if entry["dtype"] == "BF16" else array
 

@@ -76,7 +76,7 @@ def _places(modifiers: Json) -> dict[str, dict[str, int]]:
     for index, modifier in enumerate(modifiers.of(list)):
         try:
             places[modifier["type"]][modifier["name"] + ""] = index  # as in pyhf, the last of equal modifiers counts
-        except (KeyError, TypeError):
+        except KeyError, TypeError:
             kind, _ = modifiers[index]["type"], modifiers[index]["name"].text
             raise kind.error(f"unknown modifier type `{kind.text}`; there are {quoted(KINDS)}") from None
     return places
@@ -90,7 +90,7 @@ def _variations(modifiers: Json, places: dict[str, int], keys: tuple[str, str], 
 
         try:
             values = [items[index]["data"][key] for index in places.values()]
-        except (KeyError, TypeError):
+        except KeyError, TypeError:
             values = []
         return as_array(values, (len(places), *shape), one_by_one)
 
@@ -215,7 +215,7 @@ class Measurement:
 
 def measurements_of(root: Json) -> dict[str | None, Json]:
     """The configuration of each measurement. A document that is only a model is its own, without a name."""
-    holder = root if "toplvl" not in root else root["toplvl"]  # noqa: SIM401
+    holder = root if "toplvl" not in root else root["toplvl"]
     if "measurements" not in holder:
         return {None: root}
     holder["measurements"].items()

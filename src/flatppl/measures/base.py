@@ -10,7 +10,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from functools import reduce
 from itertools import product
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -20,9 +20,8 @@ from flatppl.program import Kind, Node
 from flatppl.values.cells import Cells
 from flatppl.values.data import Value
 from flatppl.values.sets import Box, Constrained, Set
-
-if TYPE_CHECKING:
-    from flatppl.measures.family import Family
+lazy from flatppl.measures.family import Family
+lazy from flatppl.measures.marginals import log_integral
 
 
 @dataclass(frozen=True)
@@ -232,8 +231,6 @@ class Measure(Value):
 
 
 def _log_integral(measure: Measure, region: Set | None) -> Node:
-    from flatppl.measures.marginals import log_integral  # it is built on this module
-
     return log_integral(measure, region)
 
 

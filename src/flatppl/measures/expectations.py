@@ -128,7 +128,7 @@ def _(measure: Choice) -> Value:
 def _(measure: Superposition) -> Value:
     first, parts = _alike(list(measure.components))
     shares = [component.total_mass() / measure.total_mass() for component in measure.components]
-    return with_nodes(first, [reduce(P.add, map(P.mul, shares, means)) for means in parts])
+    return with_nodes(first, [reduce(P.add, map(P.mul, shares, means, strict=True)) for means in parts])
 
 
 @expected_value.register

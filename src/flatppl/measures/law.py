@@ -40,6 +40,7 @@ from flatppl.measures.weights import Truncated
 from flatppl.program import Kind, Node
 from flatppl.values.data import Fields, Tensor, Value, nodes_of, with_nodes
 from flatppl.values.sets import ArraySet, Box, RecordSet, Set
+lazy from flatppl.measures.maps import Pushforward
 
 __all__ = ["Draw", "Law", "Network", "Pattern", "Randomness"]
 
@@ -244,8 +245,6 @@ def _factor_terms(factor: Factor, hidden: Mapping[Node, ArraySet]) -> list[Term]
 
 def _log_mass(expression: Randomness, region: Set) -> Node:
     """The mass of a region, as the mean over the hidden draws of the mass that the exposed ones give to it."""
-    from flatppl.measures.maps import Pushforward  # it is built on this module
-
     trace = trace_of(
         unfolded(expression, lambda draw, measure: _is_one_block(measure) and not isinstance(measure, Law))
     )

@@ -98,7 +98,7 @@ class Joint(Measure):
         if (corners := _corners(region)) is None:
             return super().log_mass_within(region)
         parts = [_box_from(*own) for own in zip(*map(self.split, corners), strict=True)]
-        return reduce(P.add, map(log_mass_in, self.components, parts))
+        return reduce(P.add, map(log_mass_in, self.components, parts, strict=True))
 
     def unfold(self, draw: Draw, on_draw: OnDraw) -> Value:
         parts = [

@@ -287,7 +287,7 @@ def _(measure: Joint, region: Set, key: Key, rules: Sampling) -> Value:
     if not rules.densities or not isinstance(region, RecordSet) or measure.names is None:
         raise Refusal(_NOT_SCALAR)
     same_fields(region.fields, measure.names, "the region")
-    parts = tuple(map(Truncated, measure.components, (region.fields[name] for name in measure.names)))
+    parts = tuple(map(Truncated, measure.components, (region.fields[name] for name in measure.names), strict=True))
     return _draw(Joint(parts, measure.names), key, rules)
 
 
@@ -416,6 +416,8 @@ def _(measure: MarkovChain, key: Key, rules: Sampling) -> Value:
         kinds = [max(old.kind, new.kind) for old, new in zip(nodes_of(first), drawn, strict=True)]
         if kinds == [node.kind for node in nodes_of(first)]:
             break
-        first = with_nodes(first, map(P.cast, nodes_of(first), kinds))
+        first = with_nodes(first, map(P.cast, nodes_of(first), kinds, strict=True))
     steps = P.constant(np.arange(measure.length))
-    return stacked(first, P.scan(nodes_of(state), [index], list(map(P.cast, drawn, kinds)), nodes_of(first), [steps]))
+    return stacked(
+        first, P.scan(nodes_of(state), [index], list(map(P.cast, drawn, kinds, strict=True)), nodes_of(first), [steps])
+    )

@@ -12,6 +12,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+lazy from jax import lax
 
 from flatppl import program as P
 from flatppl.program.breaks import segment_edges
@@ -93,8 +94,6 @@ class NodeSearch(P.Nested):
             while carried[1].any():
                 carried = step(carried)
         else:
-            from jax import lax
-
             carried = lax.while_loop(lambda carried: carried[1].any(), step, carried)
         return self._nodes(xp, carried[0])
 

@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+lazy import jax.numpy as jnp
+lazy from jax import lax
 
 from flatppl.program import elementwise as ew
 from flatppl.program.batching import vectorize
@@ -50,9 +52,6 @@ class Repeat(Nested):
         return result
 
     def _on_all(self, body: Callable[..., Any], needed: Any, states: Any, captured: Any) -> Any:
-        import jax.numpy as jnp
-        from jax import lax
-
         def advance(carry: Any) -> Any:
             step, live, before = carry
             done, *after = body(step, *before, *captured)

@@ -145,7 +145,7 @@ class Node:
     __and__, __or__ = _operator("logical_and"), _operator("logical_or")
 
 
-Operand = Node | bool | int | float | complex | np.ndarray | np.generic
+type Operand = Node | bool | int | float | complex | np.ndarray | np.generic
 
 
 def constant(value: Any) -> Node:

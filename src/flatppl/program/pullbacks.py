@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+lazy import jax.numpy as jnp
+lazy from jax import lax
 
 from flatppl.program import matrices
 from flatppl.program.batching import vectorize
@@ -33,9 +35,6 @@ class _Backwards(Op):
 
 
 def _step_by_step(b: Any, a: Any) -> Any:
-    import jax.numpy as jnp
-    from jax import lax
-
     def step(later: Any, items: Any) -> tuple[Any, Any]:
         here = items[0] + later
         return (here[:, None] * items[1]).sum(0), here
@@ -45,9 +44,6 @@ def _step_by_step(b: Any, a: Any) -> Any:
 
 def _in_blocks(b: Any, a: Any) -> Any:
     """For a scalar state. A turn of a loop costs far more than its arithmetic, so each takes a block of steps."""
-    import jax.numpy as jnp
-    from jax import lax
-
     steps = b.size
     b, a = (jnp.pad(x.reshape(-1), (0, -steps % _BLOCK)).reshape(-1, _BLOCK).T for x in (b, a))
     offset, slope = 0.0, 1.0

@@ -9,11 +9,11 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from functools import cache, partial, reduce
-from importlib import import_module
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
+lazy import jax
 
 from flatppl.program import elementwise as ew
 from flatppl.program.interpreter import Interpreter
@@ -58,7 +58,7 @@ def slope(result: Node, by: Node) -> Node:
 @cache
 def _bound(function: Callable[..., Any], xp: Any) -> Callable[..., Any]:
     """`function` for one executor. JAX then traces it once, however many derivatives call it."""
-    return partial(function, np) if xp is np else import_module("jax").jit(partial(function, xp))
+    return partial(function, np) if xp is np else jax.jit(partial(function, xp))
 
 
 def weighted_sum(rule: Callable[..., Sequence[Any]]) -> Callable[[Callable[..., Node]], ew.Elementwise]:

@@ -12,10 +12,10 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from importlib import import_module
 from typing import Any, Literal
 
 import numpy as np
+lazy import jax
 
 from flatppl.program import elementwise as ew
 from flatppl.program.node import Kind, Node, Op, Operand, Shape, constant, make
@@ -96,7 +96,7 @@ class Hash(Op):
         return partial(self._compute, _whole)
 
     def jax(self, node: Node) -> Callable[..., Any]:
-        config = import_module("jax").config
+        config = jax.config
         return lambda *args: self._compute(_whole if config.jax_enable_x64 else _Halves, *args)
 
     def __call__(self, *args: Node) -> Node:

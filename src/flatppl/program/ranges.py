@@ -48,7 +48,7 @@ def value_range(node: Node, declared: bool = False, depth: int = _DEPTH) -> tupl
         ends = [*of(1), *of(2)]
     elif isinstance(op, ew.Elementwise) and op in _RISING:
         with np.errstate(all="ignore"):
-            ends = [float(_RISING[op](end)) for end in of(0)]  # type: ignore[operator]
+            ends = [float(_RISING[op](end)) for end in of(0)]
     else:
         return known
     return known if any(map(math.isnan, ends)) else (min(ends), max(ends))

@@ -32,7 +32,7 @@ class Routine(Op):
         def one(*args: Any) -> Any:
             try:
                 return self.function(np, *args)
-            except (np.linalg.LinAlgError, ValueError):  # JAX gives NaN for these
+            except np.linalg.LinAlgError, ValueError:  # JAX gives NaN for these
                 return np.full(self.shape, np.nan)[()]
 
         def many(*args: Any) -> Any:

@@ -118,7 +118,7 @@ def is_data(value: Value) -> bool:
     return isinstance(value, Tensor | Fields | Text | Items)
 
 
-def expect(value: Value, kind: type[V], what: str, noun: str | None = None) -> V:
+def expect[V: Value](value: Value, kind: type[V], what: str, noun: str | None = None) -> V:
     if not isinstance(value, kind):
         raise CompilationError(f"{what} must be {noun or 'a ' + kind.__name__.lower()}, not {value.describe()}")
     return value
@@ -271,7 +271,7 @@ def vector_of(items: Sequence[Value]) -> Value:
     return Tensor(P.stack([item.node for item in arrays]), (1, *arrays[0].levels))
 
 
-def merged_fields(parts: Iterable[Mapping[str, V]]) -> dict[str, V]:
+def merged_fields[V: Value](parts: Iterable[Mapping[str, V]]) -> dict[str, V]:
     merged: dict[str, V] = {}
     for part in parts:
         if repeated := [name for name in part if name in merged]:

@@ -6,6 +6,8 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+lazy import narwhals
+lazy import polars
 
 from flatppl import limits
 from flatppl import program as P
@@ -36,8 +38,6 @@ def is_frame(value: Any) -> bool:
 
 def _through_protocol(frame: Any) -> Any:
     """A Polars table from any producer of Arrow's C interface, or of the interchange protocol."""
-    import polars
-
     try:
         if hasattr(frame, "__arrow_c_stream__") or hasattr(frame, "__arrow_c_array__"):
             return polars.DataFrame(frame)
@@ -50,8 +50,6 @@ def _through_protocol(frame: Any) -> Any:
 
 def frame_columns(frame: Any) -> dict[str, Any]:
     """The columns of a pandas, Polars or Arrow table."""
-    import narwhals
-
     try:
         table = narwhals.from_native(frame, eager_only=True, pass_through=True)
     except narwhals.exceptions.DuplicateError as error:

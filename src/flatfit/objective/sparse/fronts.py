@@ -11,6 +11,9 @@ from functools import cached_property
 from importlib import import_module
 
 import numpy as np
+lazy from scipy.linalg import lapack
+lazy from scipy.sparse import coo_array, diags_array
+lazy from scipy.sparse.linalg import splu
 
 from flatfit.objective.base import Array
 from flatfit.objective.sparse.levels import Pattern, picked
@@ -50,8 +53,6 @@ class _LargeBlock(_SmallBlock):
     """LAPACK is given each transpose, which is in its own order of storage, and so needs no copy."""
 
     def __init__(self, matrices: Array) -> None:
-        from scipy.linalg import lapack
-
         self.lapack, self.lower = lapack, np.ascontiguousarray(matrices)
         for matrix in self.lower:
             if lapack.dpotrf(matrix.T, overwrite_a=True, clean=False)[1]:
@@ -76,9 +77,6 @@ def _blocks_of(pattern: Pattern) -> Array:
     size, rows, columns = pattern
     if size <= _SMALL or 2 * rows.size >= _DENSE_SHARE * size**2:
         return np.zeros(size, int)
-    from scipy.sparse import coo_array, diags_array
-    from scipy.sparse.linalg import splu
-
     half = coo_array((np.full(rows.size, -1.0), (rows, columns)), (size, size))
     stand_in = (half + half.T + diags_array(pattern.degrees + 1e-3)).tocsc()
     factor = splu(stand_in, "MMD_AT_PLUS_A", diag_pivot_thresh=0.0, options={"SymmetricMode": True})

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import cache
-from importlib import import_module
 from typing import Any
 
 import numpy as np
+lazy import jax
+lazy from jax import lax
 
 from flatppl.program import scipy_linalg
 
@@ -72,7 +73,7 @@ def _eig(xp: Any) -> Callable[[Any], tuple[Any, Any]]:
     """JAX has no derivative of eigenvectors, and so no second derivative of eigenvalues."""
     if xp is np:
         return lambda a: _pivoted_eig(np, a)
-    eig = import_module("jax").custom_jvp(lambda a: _pivoted_eig(xp, a))
+    eig = jax.custom_jvp(lambda a: _pivoted_eig(xp, a))
 
     @eig.defjvp
     def _(primals: Any, tangents: Any) -> Any:
@@ -98,7 +99,6 @@ def exponential(xp: Any, a: Any) -> Any:
     if xp is np:
         return scipy_linalg(np).expm(a).ravel()
     # JAX's own scales down too little, which costs up to eight digits.
-    lax = import_module("jax.lax")
     halvings = xp.maximum(0, xp.ceil(xp.log2(abs(lax.stop_gradient(a)).sum(0).max() / 4)))
 
     def square(power: Any, step: Any) -> tuple[Any, None]:
@@ -119,4 +119,4 @@ def pseudoinverse(xp: Any, a: Any, values: Any, cutoff: Any) -> Any:
     # JAX's derivative of `pinv` holds at repeated singular values, but only if all that are dropped are 0.
     noise = float(max(a.shape) * precision(xp, values))
     exact_rank = ((values > cutoff) == (values > noise * values[0])).all()
-    return import_module("jax.lax").cond(exact_rank, lambda a: xp.linalg.pinv(a, rtol=noise), truncated, a)
+    return lax.cond(exact_rank, lambda a: xp.linalg.pinv(a, rtol=noise), truncated, a)

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import cache, reduce
-from importlib import import_module
 from typing import Any
 
 import numpy as np
+lazy from jax import lax
 
 from flatppl import program as P
 from flatppl.program import Node
@@ -43,7 +43,7 @@ def recurrence(coefficients: Callable[..., tuple[Any, Any, Any]]) -> Callable[..
             state = [zero] * (order + 1), [zero + 1] + [zero] * order
             if xp is np:
                 return reduce(lambda state, k: step(k, state), range(steps), state)[1][order][()]
-            return import_module("jax.lax").fori_loop(np.int32(0), steps, step, state)[1][order]
+            return lax.fori_loop(np.int32(0), steps, step, state)[1][order]
 
         def partials(n: Node, x: Node, *rest: Node) -> list[Node | None]:
             return [None, derivative(order + 1)(n, x, *rest[:-1]), *[None] * len(rest[:-1])]

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from importlib import import_module
 from typing import Any
 
 import numpy as np
+lazy from jax import lax
 
 from flatppl import program as P
 from flatppl.builtins.registry import Library, Real, RealVector
@@ -69,7 +69,7 @@ def _interpolant(name: str, slopes_from: Slopes | None) -> None:
 def _tridiagonal(xp: Any, below: Any, middle: Any, above: Any, b: Any) -> Any:
     if xp is np:
         return P.scipy_linalg(np).solve_banded((1, 1), np.stack([np.roll(above, 1), middle, np.roll(below, -1)]), b)
-    return import_module("jax.lax.linalg").tridiagonal_solve(below, middle, above, b)
+    return lax.linalg.tridiagonal_solve(below, middle, above, b)
 
 
 def _natural_slopes(h: Node, d: Node) -> Node:

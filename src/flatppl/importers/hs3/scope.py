@@ -52,7 +52,7 @@ def _mentions(value: Any, skipped: Iterable[str] = ()) -> Iterator[str]:
 
 
 def _axis_names(item: Json) -> list[str]:
-    holder = item["data"] if "data" in item else item  # noqa: SIM401
+    holder = item["data"] if "data" in item else item
     return [axis["name"].text for axis in holder.get("axes", [])]
 
 
