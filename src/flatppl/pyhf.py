@@ -176,5 +176,5 @@ def _vector_of(name: str, templates: Mapping[str, Value]) -> tuple[P.Node, dict[
 
 
 def _compiled(inputs: list[P.Node], output: P.Node, dtype: Any) -> Callable[..., Any]:
-    arguments = dict(zip(("pars", "data"), map(tensor, inputs), strict=True))
+    arguments = dict(zip(("pars", "data"), map(tensor, inputs), strict=False))
     return CompiledFunction(arguments, tensor(output), Options.checked(dtype, True, None, None, "nan", True))
