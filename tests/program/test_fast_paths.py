@@ -8,7 +8,7 @@ import flatppl
 from flatfit.arguments import prepare
 from flatfit.objective.staged import total_of
 from flatppl import program as P
-from flatppl.executors.numpy_executor import HostProgram
+from flatppl.executors.numpy_executor import HostProgram, core_count
 from flatppl.program.hessian import derivatives
 from flatppl.program.interpreter import Interpreter
 
@@ -78,6 +78,13 @@ def test_the_fused_pass(law, observed, backend):
     objective = prepare(likelihood(law, observed, x=REALS), backend=backend).objective
     batched = objective.programs.derivatives.batched
     assert HostProgram(batched.inputs, batched.outputs).loops
+    assert_same_as_plain(objective)
+
+
+def test_a_long_pass_on_two_threads():
+    objective = prepare(likelihood(MIXTURE, RNG.gamma(3.0, 1.0, 2 * ROWS)), backend="numpy").objective
+    batched = objective.programs.derivatives.batched
+    assert {loop.threads for loop in HostProgram(batched.inputs, batched.outputs).loops} == {min(2, core_count())}
     assert_same_as_plain(objective)
 
 

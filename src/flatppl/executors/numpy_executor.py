@@ -162,6 +162,10 @@ class _Loop(P.Op):
         self.rows, self.owner = rows, owner
         elements = _CHUNK_ELEMENTS // (4 if rows.is_elementwise else 1)  # many arrays have to stay in the cache
         self.step = min(rows.length, _MOST_CHUNK_ROWS, max(128, elements // rows.widest_row))
+        # Threads help where the time goes into long library calls, during which the interpreter is free.
+        self.threads = 1 if rows.is_elementwise else core_count()
+        if rows.is_elementwise and rows.widest_row == 1 and rows.length >= 4 * elements:
+            self.step, self.threads = elements, min(2, core_count())  # more would queue for the interpreter
         self.work = work_of(rows.body(self.step).outputs, 0) * rows.length / self.step
         self.spent = 0.0
         self._programs: dict[int, Interpreter] = {}
@@ -179,8 +183,7 @@ class _Loop(P.Op):
             return self._with_xla(columns, shared)
         self.spent += self.work
         starts = range(0, self.rows.length, self.step)
-        # Threads help where the time goes into long library calls, during which the interpreter is free.
-        threads = 1 if self.rows.is_elementwise else min(core_count(), len(starts))
+        threads = min(self.threads, len(starts))
         if threads == 1:
             return np.sum([self._chunk(columns, shared, start, start + self.step) for start in starts], axis=0)
         with single_threaded_blas():
