@@ -13,6 +13,7 @@ from matplotlib.image import imread
 from scipy import stats
 
 import flatfit
+import flatppl
 from flatfit.display import progress
 from flatfit.display.figures import drawing
 
@@ -89,3 +90,26 @@ def test_progress_shows_only_on_a_terminal(monkeypatch, is_terminal):
     with progress.progress("[counting]", 2) as advance:
         advance()
     assert ("[counting]" in stream.getvalue()) == is_terminal
+
+
+@pytest.mark.parametrize("width", [3.4, 7.0])
+def test_labels_stay_on_the_page_and_the_legend_off_the_data(width, tmp_path):
+    result = flatfit.fit(
+        flatppl.flatppl("""
+mu = elementof(posreals)
+a ~ Poisson.(mu .* [50.0, 52.0, 49.0, 51.0])
+b ~ Poisson.(mu .* [30.0, 20.0, 10.0])
+c ~ Poisson.(mu .* [5.0, 9.0])
+seen = record(a = [55, 60, 52, 58], b = [31, 25, 9], c = [7, 8])
+L = likelihoodof(kernelof(record(a = a, b = b, c = c), mu = mu), seen)
+""")
+    )
+    trace = result.plot(kind="trace", width=width, path=tmp_path / "trace.png")
+    trace.figure.draw_without_rendering()
+    assert all(trace.figure.bbox.contains(*corner) for corner in trace.yaxis.label.get_window_extent().corners())
+    panels = result.plot(kind="data", width=width, path=tmp_path / "data.png").ravel()
+    figure = panels[0].figure
+    figure.draw_without_rendering()
+    legend = figure.legends[0].get_window_extent()
+    assert all(figure.bbox.contains(*corner) for corner in legend.corners())
+    assert not any(legend.overlaps(panel.get_tightbbox()) for panel in panels[:3])

@@ -75,6 +75,17 @@ def panels_for(count: int, most_columns: int = 3) -> tuple[int, int]:
     return rows, math.ceil(count / rows)
 
 
+def shared_legend(panel: Any, is_own_figure: bool) -> None:
+    """The panel's legend, in a row above all panels where it covers no data. A caller's figure may lack room."""
+    if not is_own_figure:
+        panel.legend()
+        return
+    row = {"ncols": 3, "columnspacing": 1, "handlelength": 1.5, "borderpad": 0}
+    panel.figure.legend(
+        *panel.get_legend_handles_labels(), loc="outside upper center", frameon=False, fontsize=_FONT - 1, **row
+    )
+
+
 def format_of(path: str | os.PathLike[str]) -> str:
     suffix = Path(path).suffix[1:].lower()
     if suffix not in FORMATS:

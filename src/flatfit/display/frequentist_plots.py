@@ -10,7 +10,7 @@ import numpy as np
 lazy from matplotlib.tri import Triangulation
 lazy from scipy.special import ndtri
 
-from flatfit.display.figures import BLUE, GREY, ORANGE, RED, SKY, drawing, panels_for
+from flatfit.display.figures import BLUE, GREY, ORANGE, RED, SKY, drawing, panels_for, shared_legend
 from flatfit.objective.base import Array
 from flatfit.problems import InputError, listed
 
@@ -28,6 +28,8 @@ if TYPE_CHECKING:
 #: The customary colours of the one and two sigma bands.
 _INNER, _OUTER = "#7BC86C", "#F8E16C"
 _MOST_PANELS, _MOST_ROWS = 12, 60
+#: The least width, in inches, at which three panels of data fit side by side.
+_THREE_COLUMNS = 5.0
 
 
 def _rows(ax: Any, labels: Sequence[str]) -> Array:
@@ -68,10 +70,13 @@ def _data_panel(ax: Any, panel: Panel) -> None:
 
 def data(panels: Sequence[Panel], ax: Any, **figure: Any) -> Any:
     panels = panels[:_MOST_PANELS]
-    with drawing(ax, panels=panels_for(len(panels)), aspect=0.66 if len(panels) == 1 else 0.85, **figure) as axes:
+    columns = 2 if (figure.get("width") or math.inf) < _THREE_COLUMNS else 3
+    with drawing(
+        ax, panels=panels_for(len(panels), columns), aspect=0.66 if len(panels) == 1 else 0.85, **figure
+    ) as axes:
         for axis, panel in zip(axes.flat, panels, strict=False):
             _data_panel(axis, panel)
-        axes.flat[0].legend()
+        shared_legend(axes.flat[0], is_own_figure=ax is None)
         for axis in axes.flat[len(panels) :]:
             axis.set_visible(False)
     return axes if axes.size > 1 else axes[0, 0]
@@ -123,7 +128,7 @@ def trace(heights: Array, top: float, ax: Any, **figure: Any) -> Any:
         ax.plot(np.maximum(gaps, 0), "o-", ms=3, color=BLUE)
         ax.set_yscale("symlog", linthresh=1e-6)
         ax.locator_params("x", integer=True)
-        ax.set(xlabel="step", ylabel="log density below the maximum", ylim=(0, None))
+        ax.set(xlabel="step", ylabel="log density\nbelow the maximum", ylim=(0, None))
     return ax
 
 
