@@ -169,6 +169,8 @@ class StagedObjective(Objective):
             return program.run(x)
         if program not in self._summaries:
             self._summaries[program] = program.prepare(*self._data)
+        if len(x) == len(self._data[0]) == 1:
+            return program.run(x, *self._summaries[program])
         lanes = np.zeros(len(x), int) if lanes is None or len(self._data[0]) == 1 else lanes
         is_all = len(lanes) == len(self._data[0]) and np.array_equal(lanes, np.arange(len(lanes)))
         return program.run(x, *(summary if is_all else summary[lanes] for summary in self._summaries[program]))

@@ -4,11 +4,9 @@ from __future__ import annotations
 
 import os
 import sys
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass
 from functools import cache, cached_property
 from importlib.util import find_spec
 from typing import Any, Literal
@@ -18,6 +16,7 @@ lazy from threadpoolctl import ThreadpoolController
 
 from flatppl import program as P
 from flatppl.executors.rows import Pass, passes_of
+from flatppl.executors.shortcuts import with_fewer_steps
 from flatppl.program import Kind, Node
 from flatppl.program.interpreter import Interpreter
 lazy from flatppl.executors.row_kernel import RowKernel, on_cpu
@@ -29,7 +28,7 @@ _CHEAP = (P.add, P.sub, P.mul, P.neg, P.square, P.maximum, P.minimum, P.where, P
 _WORK_OF_FUNCTION, _WORK_OF_CALL = 12, 2500
 _WORK_OF_COMPILING, _WORK_OF_IMPORTING_JAX = 8e8, 15e8
 _CHUNK_ELEMENTS, _MOST_CHUNK_ROWS = 2**17, 2**13
-_FEWEST_SLAB_ROWS, _MOST_FILLED = 256, 2048
+_FEWEST_SLAB_ROWS = 256
 
 
 def work_of(outputs: Sequence[Node], per_call: float = _WORK_OF_CALL) -> float:
@@ -58,69 +57,8 @@ def has_accelerator() -> bool:
     return find_spec("jax_plugins") is not None and not on_cpu()
 
 
-@dataclass(frozen=True)
-class _Dot(P.Op):
-    """The sum of a product over the last axis, without the product in between."""
-
-    copies = True
-
-    def numpy(self, node: Node) -> Callable[..., Any]:
-        return np.vecdot if node.shape else np.ndarray.dot
-
-
-@dataclass(frozen=True)
-class _Vector(P.Op):
-    """A vector of scalars, in one step."""
-
-    def numpy(self, node: Node) -> Callable[..., Any]:
-        return lambda *scalars: np.array(scalars, node.kind.dtype)
-
-
-@dataclass(frozen=True)
-class _Filled(P.Op):
-    """A small broadcast, for which a copy is quicker to make than a view."""
-
-    copies = True
-
-    def numpy(self, node: Node) -> Callable[..., Any]:
-        shape, dtype = node.shape, node.kind.dtype
-
-        def filled(x: Any) -> Any:
-            result = np.empty(shape, dtype)
-            result[...] = x
-            return result
-
-        return filled
-
-
-def _is_one_scalar(node: Node) -> bool:
-    return isinstance(node.op, P.Reshape) and not node.args[0].shape
-
-
-def _with_fewer_steps(outputs: Sequence[Node]) -> list[Node]:
-    nodes = P.ancestors(outputs)
-    uses = Counter([*outputs, *(arg for node in nodes for arg in node.args)])
-    new: dict[Node, Node] = {}
-    for node in nodes:
-        op, args = node.op, node.args
-        if isinstance(op, P.Sum) and op.axes == (node.ndim,) and node.kind == Kind.REAL and args[0].op is P.mul:
-            length = args[0].shape[-1]
-            if uses[args[0]] == 1 and length > 32 and all(x.shape[-1:] == (length,) for x in args[0].args):
-                op, args = _Dot(), args[0].args
-        elif isinstance(op, P.Concatenate) and node.shape == (len(args),) and all(map(_is_one_scalar, args)):
-            op, args = _Vector(), tuple(arg.args[0] for arg in args)
-        elif isinstance(op, P.Broadcast) and node.size <= _MOST_FILLED:
-            op = _Filled()
-        args = tuple(new[arg] for arg in args)
-        if op is P.frozen:
-            new[node] = args[0]
-        else:  # all are made anew, so that they keep their order, in which each array is used soon after it is made
-            new[node] = Node(op, args, node.shape, node.kind, node.value) if args else node
-    return [new[node] for node in outputs]
-
-
 def _interpreter(inputs: Sequence[Node], outputs: Sequence[Node]) -> Interpreter:
-    return Interpreter(inputs, _with_fewer_steps(outputs))
+    return Interpreter(inputs, with_fewer_steps(outputs))
 
 
 def core_count() -> int:

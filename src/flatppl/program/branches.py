@@ -47,14 +47,22 @@ class Branches:
                 before = live.get(arg, used)
                 live[arg] = None if before is None or used is None or ~before is used else before | used
         self.live = {node: condition for node, condition in live.items() if condition is not None}
+        #: The nodes whose adjoint may be anything outside their region, since a mask is still to come.
+        self._masking: set[Node] = set()
+        for node in filter(self.live.__contains__, nodes):
+            ahead = (arg.value is not None or self._masks(arg, self.live[node]) for arg in node.args)
+            if node.op not in _HARMLESS or (node.op is not ew.where and all(ahead)):
+                self._masking.add(node)
+
+    def _masks(self, node: Node, region: Node) -> bool:
+        return node in self._masking and self.live[node] is region
 
     def mask(self, node: Node, arg: Node) -> Node | None:
         """The condition outside which the adjoint that `node` hands to `arg` must be set to zero."""
         own = self.live.get(node)
         if own is None or node.op in _HARMLESS or arg.kind < Kind.REAL:
             return None
-        masked_later = self.live.get(arg) is own and arg.op not in _HARMLESS
-        return None if masked_later else own
+        return None if self._masks(arg, own) else own
 
 
 def with_gates(outputs: Sequence[Node]) -> list[Node]:

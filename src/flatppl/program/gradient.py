@@ -53,9 +53,12 @@ class Adjoints:
         self._pending: dict[Node, list[Factors]] = {output: [Factors()]}
         #: What was taken from a vector goes back to it in one scatter.
         self._taken: dict[Node, list[tuple[Node, Node]]] = {}
+        #: The parts that share a mask are added up first.
+        self._unmasked: dict[Node, dict[Node, Factors]] = {}
         sources = set(inputs)
         for node in reversed(self.active):
             parts = self._pending.pop(node, [])
+            parts += [part.only_where(mask) for mask, part in self._unmasked.pop(node, {}).items()]
             if taken := self._taken.pop(node, None):
                 values, index = (concatenate([flatten(x) for x in column]) for column in zip(*taken, strict=True))
                 parts.append(Factors([scatter_add(values, index, node.size)]))
@@ -82,8 +85,11 @@ class Adjoints:
             return
         for index, part in handed.items():
             arg = node.args[index]
-            masked = part.only_where(self.branches.mask(node, arg))
-            self._pending.setdefault(arg, []).append(masked.summed(node.shape, arg.shape))
+            if (mask := self.branches.mask(node, arg)) is not None and arg.shape == node.shape:
+                waiting = self._unmasked.setdefault(arg, {})
+                waiting[mask] = waiting[mask] + part if mask in waiting else part
+            else:
+                self._pending.setdefault(arg, []).append(part.only_where(mask).summed(node.shape, arg.shape))
 
     def gradient(self, node: Node) -> Node:
         return broadcast(self.of[node].node if node in self.of else 0.0, node.shape)

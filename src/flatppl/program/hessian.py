@@ -128,7 +128,8 @@ class Curvature:
     def __init__(self, outputs: Sequence[Node], parameters: Node) -> None:
         self.size = parameters.size
         self.jacobians = Jacobians(outputs, parameters)
-        self._weights: dict[tuple[Port, Port, Shape], Factors] = {}
+        #: For each pair of ports, the weights by the condition under which they count.
+        self._weights: dict[tuple[Port, Port, Shape], dict[Node | None, Factors]] = {}
         self._scalars: dict[tuple[int, int], list[Node]] = {}
 
     def add(self, x: Node, y: Node | None, weight: Factors | Operand, shape: Shape, live: Node | None = None) -> None:
@@ -139,17 +140,16 @@ class Curvature:
             partial = weight * first
             for j, (b, second) in enumerate(right[i:] if y is None else right):
                 both = partial * second * _F(0.5) if y is None and j == 0 else partial * second
-                self._add_pair(
-                    a.only_where(live, len(shape)), b.only_where(live, len(shape)), both.only_where(live), shape
-                )
+                self._add_pair(a.only_where(live, len(shape)), b.only_where(live, len(shape)), both, shape, live)
 
-    def _add_pair(self, a: Port, b: Port, weight: Factors, shape: Shape) -> None:
+    def _add_pair(self, a: Port, b: Port, weight: Factors, shape: Shape, live: Node | None) -> None:
         if a.is_shared and b.is_shared and a.basis is None and b.basis is None:
             low, high = sorted((int(a.columns.value[0]), int(b.columns.value[0])))
-            self._scalars.setdefault((low, high), []).append(weight.summed(shape, ()).node)
+            self._scalars.setdefault((low, high), []).append(weight.only_where(live).summed(shape, ()).node)
             return
         key = (b, a, shape) if (b, a, shape) in self._weights else (a, b, shape)
-        self._weights[key] = self._weights[key] + weight if key in self._weights else weight
+        weights = self._weights.setdefault(key, {})
+        weights[live] = weights[live] + weight if live in weights else weight
 
     def add_hessian(self, adjoints: Adjoints, sign: float = 1.0) -> None:
         for node, adjoint in adjoints.of.items():
@@ -163,7 +163,10 @@ class Curvature:
 
     def entries(self) -> list[Entries]:
         """The entries of the half `T`. Positions repeat, and lie on both sides of the diagonal."""
-        found = [_entries_of(a, b, weight, shape) for (a, b, shape), weight in self._weights.items()]
+        found = [
+            _entries_of(a, b, reduce(Factors.__add__, (x.only_where(live) for live, x in weights.items())), shape)
+            for (a, b, shape), weights in self._weights.items()
+        ]
         if self._scalars:
             rows, columns = np.array(list(self._scalars)).T
             found.append(
