@@ -16,7 +16,7 @@ from flatppl import program as P
 from flatppl.executors.numpy_executor import Backend
 from flatppl.measures.base import Term, map_terms
 from flatppl.program import Kind, Node
-from flatppl.program.expansions import as_stages, gaussian_change
+from flatppl.program.expansions import as_stages, at_the_centre, gaussian_change
 from flatppl.program.gradient import Adjoints
 from flatppl.program.hessian import Curvature, derivatives, with_elementwise_products
 from flatppl.program.optimize import optimize
@@ -62,7 +62,9 @@ class Programs:
         try:
             gradient, hessian = derivatives(self.staged_total, self.theta)
             structure, curvature = self._stored(hessian)
-            return Hoisted(self, [self.staged_total, gradient, curvature], structure=structure)
+            outputs = [self.staged_total, gradient, curvature]
+            is_series = self.staged_total is not self.total
+            return Hoisted(self, at_the_centre(outputs) if is_series else outputs, structure=structure)
         except P.NotStaged as reason:
             return Hoisted(self, [self.total], str(reason))
 
@@ -110,7 +112,7 @@ class Programs:
             given = [P.unbroadcast(next(supply)) for _ in term.parameters]
             for (i, j), weight in term.family.information(*given).items():
                 curvature.add(given[i], None if i == j else given[j], weight, term.log_density.shape)
-        return Hoisted(self, [curvature.dense()])
+        return Hoisted(self, at_the_centre([curvature.dense()]))
 
     @cached_property
     def has_one_maximum(self) -> bool:

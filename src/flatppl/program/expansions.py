@@ -15,12 +15,14 @@ from flatppl.program import elementwise as ew
 from flatppl.program import matrices
 from flatppl.program.batching import vectorize
 from flatppl.program.gradient import gradient
-from flatppl.program.linear import matmul, total
+from flatppl.program.linear import Gram, Matmul, matmul, total
 from flatppl.program.node import Kind, Node, NotStaged, ancestors, constant, dependents, depends, make, variable
+from flatppl.program.ranges import uniform_value
 from flatppl.program.real_parts import in_real_parts
 from flatppl.program.recurrence import recurrence
 from flatppl.program.routines import Routine, Scan, unpack
 from flatppl.program.shaping import (
+    Concatenate,
     broadcast,
     cast,
     concatenate,
@@ -100,7 +102,7 @@ def _routine(node: Node, args: Sequence[Node]) -> Node:
 
 
 def _scan(node: Node, args: Sequence[Node]) -> Node:
-    """The path solves `path = step(path shifted by one)`. Two steps of Newton's method from it give its series."""
+    """The path solves `path = step(path shifted by one)`. Its series solves that to the second order."""
     op, (steps, size) = node.op, node.shape
     assert isinstance(op, Scan)
     fed = op.states + op.sequences
@@ -115,20 +117,25 @@ def _scan(node: Node, args: Sequence[Node]) -> Node:
     slopes = stack([gradient(take(after, index), [state])[0] for index in range(size)])
     first = expand(concatenate([flatten(cast(x, Kind.REAL)) for x in args[: op.states]]), 0)
 
-    def along(path: Node, each: Node) -> Node:
-        before = concatenate([first, section(path, 0, steps - 1)])
+    def along(before: Node, each: Node) -> Node:
         return vectorize([each], {state: before, **dict(zip(items, args[op.states : fed], strict=True))}, steps)[0]
 
-    nowhere = broadcast(0.0, node.shape)
+    def shifted(path: Node, start: Node) -> Node:
+        return concatenate([start, section(path, 0, steps - 1)])
+
+    nowhere = shifted(broadcast(0.0, node.shape), first)
     if not any(depends(x, [state]) for x in (slopes, *_switches(after))):
         path = recurrence(ew.frozen(along(nowhere, after)), ew.frozen(along(nowhere, slopes)))
     elif steps <= _MOST_LOOPED_STEPS:
         path = make(op, [ew.frozen(arg) for arg in args], node.shape, node.kind)
     else:
         raise NotStaged("a long scan that is not linear in its state")
-    coupling, here = ew.frozen(along(path, slopes)), along(path, after)
-    change = recurrence(_moved(here), coupling)
-    return path + change + recurrence(along(path + change, after) - ew.frozen(here) - change, coupling)
+    before = shifted(path, first)
+    coupling, push = ew.frozen(along(before, slopes)), _moved(along(before, after))
+    change = shifted(recurrence(push, coupling), broadcast(0.0, first.shape))
+    # What the coupling misses of the step from `before + change`, by the trapezoid rule.
+    bend = (_moved(along(before, slopes)) + _moved(along(before + change, slopes))) / 2
+    return path + recurrence(push + total(bend * expand(change, 1), -1), coupling)
 
 
 def _switches(step: Node) -> list[Node]:
@@ -152,3 +159,31 @@ def as_stages(output: Node, parameters: Node) -> Node:
         elif tuple(args) != node.args:
             new[node] = op.rebuild(node, args)
     return new.get(output, output)
+
+
+def at_the_centre(outputs: Sequence[Node]) -> list[Node]:
+    """Derivatives of a series without the work on its displacements, which are zero from here on."""
+    nodes = ancestors(outputs)
+    if not any(map(_is_displacement, nodes)):
+        return list(outputs)
+    new: dict[Node, Node] = {}
+    zeros: set[Node] = set()
+    for node in nodes:
+        op, args = node.op, tuple(new.get(arg, arg) for arg in node.args)
+        is_product = op is ew.mul or isinstance(op, Matmul | Gram)
+        if op is ew.where or op is ew.add or op is ew.sub or isinstance(op, Concatenate):
+            vanishes = zeros.intersection(node.args) and all(
+                x in zeros or uniform_value(x) == 0 for x in node.args[op is ew.where :]
+            )
+        else:
+            first_only = op.linear or op in (ew.neg, ew.div, ew.square)
+            vanishes = zeros.intersection(node.args if is_product else node.args[:1] if first_only else ())
+        rebuilt = node if vanishes or args == node.args else op.rebuild(node, args)
+        if vanishes or _is_displacement(rebuilt):
+            zeros.add(node)
+        new[node] = broadcast(cast(0, node.kind), node.shape) if node in zeros else rebuilt
+    return [new[node] for node in outputs]
+
+
+def _is_displacement(node: Node) -> bool:
+    return node.op is ew.sub and node.args[1].op is ew.frozen and node.args[1].args[0] is node.args[0]

@@ -28,15 +28,17 @@ class Recurrence(Op):
         """By doubling: after each round, every step has taken in twice as many of those before it."""
         x, a = args
         times = xp.multiply if x.shape[-1] == 1 else xp.matmul
-        x, reach = x[..., None], 1
+        # `a` carries each value `reach` steps on, and is kept only for the steps that lie so far in.
+        x, a, reach = x[..., None].copy(), a[..., 1:, :, :], 1
         while reach < x.shape[-3]:
-            x = xp.concatenate(
-                [x[..., :reach, :, :], x[..., reach:, :, :] + times(a[..., reach:, :, :], x[..., :-reach, :, :])], -3
-            )
-            later = times(a[..., reach:, :, :], a[..., :-reach, :, :])
-            if xp is np and reach >= 32 and _is_forgotten(later[..., reach:, :, :], x[..., 2 * reach :, :, :], x):
+            carried = times(a, x[..., :-reach, :, :])
+            if xp is np:
+                x[..., reach:, :, :] += carried
+            else:
+                x = x.at[..., reach:, :, :].add(carried)
+            a, reach = times(a[..., reach:, :, :], a[..., :-reach, :, :]), 2 * reach
+            if xp is np and reach >= 64 and _is_forgotten(a, x[..., reach:, :, :], x):
                 break
-            a, reach = xp.concatenate([a[..., :reach, :, :], later], -3), 2 * reach
         return x[..., 0]
 
     def batch(self, node: Node, args: Sequence[Node], mapped: Sequence[bool], size: int) -> Node:
