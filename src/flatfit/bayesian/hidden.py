@@ -3,22 +3,27 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from typing import TypeGuard
 
 import numpy as np
 
 from flatfit.arguments import Choices, Setup, placed
 from flatfit.bayesian.free import FreeDensity
+from flatfit.objective.base import Array, Objective
 from flatfit.objective.density import ModelDensity, kept_with
+from flatfit.problems import Problem
 from flatppl import program as P
 from flatppl.measures.base import Term, map_terms
 from flatppl.target import Space, Target
 from flatppl.values.data import Record, Tensor, Value, nodes_of
 from flatppl.values.sets import ArraySet, RecordSet
-lazy from flatfit.latents.accuracy import next_term
+lazy from flatfit.latents.accuracy import next_term, rules_for
 lazy from flatfit.latents.marginal import Marginal
 
-#: With more hidden numbers, dense curvatures cost too much.
-_MOST_JOINED = 250
+#: With more hidden numbers, an exact marginal is far cheaper than the joint density; past the second, any marginal is.
+_ALWAYS_JOINED, _MOST_JOINED = 250, 2000
+#: The draws at which the error of a marginal is estimated.
+_CHECKED = 16
 
 
 class JointTarget(Target):
@@ -54,12 +59,17 @@ def own_position(density: ModelDensity) -> Value:
     return Record({name: position[name] for name in target.own_names})
 
 
+def _is_approximate(objective: Objective) -> TypeGuard[Marginal]:
+    return isinstance(objective, Marginal) and not objective.programs.is_gaussian
+
+
 def _joint(setup: Setup) -> Setup | None:
     model, choices = setup.density, setup.choices
     assert isinstance(model, ModelDensity)
     latents = [latent for term in model.terms for latent in term.latents]
     is_plain = isinstance(model.coordinates.position, Record) and all(isinstance(x.support, ArraySet) for x in latents)
-    if choices.integrate != "auto" or not is_plain or sum(x.variable.size for x in latents) > _MOST_JOINED:
+    most = _MOST_JOINED if _is_approximate(setup.objective) else _ALWAYS_JOINED
+    if choices.integrate != "auto" or not is_plain or sum(x.variable.size for x in latents) > most:
         return None
     joint = kept_with(model, "joint", lambda: ModelDensity(JointTarget(model.target), model.shown, model.backend))
     nothing = np.full(len(joint.coordinates.labels) - choices.start.size, np.nan)
@@ -78,9 +88,35 @@ def free_density(setup: Setup, search: bool | None, may_join: bool = False) -> F
         return FreeDensity(joint)
     setup, maximum = setup.solve(search)
     marginal, error = setup.objective, 0.0
-    if isinstance(marginal, Marginal) and not marginal.programs.is_gaussian:
+    if _is_approximate(marginal):
         with np.errstate(all="ignore"):
             error = 2 * abs(float(next_term(marginal, marginal.inside(maximum.x)[None], probes=8)[0]))
     return FreeDensity(
         replace(setup, start=maximum.x, given=setup.box.free), np.nan_to_num(error, nan=np.inf), maximum.problems
     )
+
+
+def marginal_problems(density: FreeDensity, points: Array, wanted: float) -> tuple[Problem, ...]:
+    """Whether integrating hidden draws out has moved the posterior by more than two Monte Carlo errors.
+
+    No mean moves by more standard deviations than the error of the log density varies over the posterior.
+    """
+    if not density.setup.density.has_latents or not _is_approximate(marginal := density.setup.objective):
+        return ()
+    x = marginal.inside(density.to_box(points[:: len(points) // _CHECKED]))
+    with np.errstate(all="ignore"):
+        if rules := rules_for(marginal):
+            errors = marginal.by(rules[-1]()).values(x) - marginal.values(x)
+        else:
+            errors = np.concatenate([next_term(marginal, x[rows], 8) for rows in marginal.chunks(len(x), 8)])
+            errors += np.nan if marginal.programs.has_kinks else 0.0  # the series knows nothing of kinks
+        shift = errors.std(ddof=1)
+    if shift <= 2 / np.sqrt(wanted):
+        return ()
+    amount = f"about {shift:.2g} standard deviations" if np.isfinite(shift) else "an unknown amount"
+    message = (
+        f"the hidden draws are integrated out approximately, which may move the posterior by {amount}, more than its "
+        "Monte Carlo error. To sample them too, make them inputs of the kernel and put them in the prior"
+        + (', or try `integrate="quadrature"`.' if rules and marginal.method != "quadrature" else ".")
+    )
+    return (Problem("poor_approximation", density.labels(), message),)

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from flatfit.bayesian.conditional import Gaussians, climbed, solved
 from flatfit.bayesian.free import Ends, FreeDensity
 from flatfit.bayesian.hierarchy import Hierarchy, hierarchy_of
 from flatfit.bayesian.importance import BUDGET, Integrand
@@ -22,9 +23,9 @@ from flatfit.bayesian.modes import (
     root_of,
     tails,
 )
-from flatfit.objective.base import Array, Box, Objective
-from flatfit.objective.structure import DENSE, cholesky
-from flatfit.solver.newton import Status, climb
+from flatfit.bayesian.weights import log_sum_exp
+from flatfit.objective.base import Array
+from flatfit.objective.structure import DENSE
 from flatfit.solver.starts import Candidates
 from flatppl import program as P
 
@@ -32,6 +33,10 @@ _ELEMENTS_AT_ONCE = 2**17
 #: How far the marginal density of a scale is followed, in its logarithm. Beyond, the latents lose their digits.
 _REACH = 14.0
 _FEWEST_SCANNED, _MOST_SCANNED, _TRIAL_STARTS = 16, 400, 6
+#: The places that are tried on each axis through the best outer point, in its widths, and how often.
+_LINE, _MOST_LINES = np.array([-4, -1.5, -0.7, -0.3, 0, 0.3, 0.7, 1.5, 4]), 8
+#: Latents that are not Gaussian are drawn in up to this many mirrored pairs for each outer point.
+_MOST_PAIRS = 8
 
 
 class _Conditional(NamedTuple):
@@ -41,39 +46,7 @@ class _Conditional(NamedTuple):
     u: Array
     #: The log of Laplace's estimate of the marginal density, but for a constant. Minus infinity if there is none.
     log_marginal: Array
-    #: The lower factor of the latents' precision, and the log of its determinant.
-    factors: Array
-    log_determinants: Array
-
-
-def _substituted(factors: Array, b: Array, is_transposed: bool = False) -> Array:
-    """For each lane, solves with a lower factor or its transpose. NumPy has no triangular solve for a stack."""
-    x, size = np.zeros(b.shape), b.shape[1]
-    with np.errstate(all="ignore"):
-        for at in reversed(range(size)) if is_transposed else range(size):
-            row, known = (factors[:, :, at], slice(at + 1, None)) if is_transposed else (factors[:, at], slice(at))
-            x[:, at] = (b[:, at] - np.vecdot(row[:, known], x[:, known])) / row[:, at]
-    return x
-
-
-def _solved(objective: Objective, starts: Array) -> tuple[Array, Array, Array]:
-    """The modes, their heights and the factors of their curvature, where one Newton step is exact."""
-    value, gradient, curvature = objective.derivatives(starts, np.arange(len(starts)))
-    factors = cholesky(curvature)
-    half = _substituted(factors, gradient)
-    return starts + _substituted(factors, half, is_transposed=True), value + np.vecdot(half, half) / 2, factors
-
-
-def _climbed(objective: Objective, starts: Array) -> tuple[Array, Array, Array]:
-    size = objective.size
-    end = climb(objective, starts, Box.unbounded(size), tolerance=0.1, most_steps=40, is_near=True)
-    has_start = end.status != Status.NO_FINITE_START
-    factors = cholesky(np.where(has_start[:, None, None], end.curvature, np.eye(size)))
-    # Any Gaussian is a valid proposal, so one that is not at a maximum only costs efficiency.
-    if (rows := np.flatnonzero(np.isnan(factors[:, 0, 0]))).size:
-        positive = DENSE.made_positive(end.curvature[rows], np.ones((rows.size, size), bool))
-        factors[rows] = cholesky(positive * (1 + 1e-8 * np.eye(size)))
-    return end.x, np.where(has_start, end.value, -np.inf), factors
+    latents: Gaussians
 
 
 class Nested:
@@ -89,53 +62,90 @@ class Nested:
         program = self.objective.programs.derivatives.batched
         self.is_gaussian = not P.depends(program.outputs[2], program.inputs[:1])
         steps = 2 if self.is_gaussian else 6
-        self.integrand = Integrand(self._weigh, steps * (program.arithmetic + 2000 + 40 * size**2 + size**3 / 3))
+        structure, pairs = self.objective.structure, int(np.clip(size // 16, 1, _MOST_PAIRS))
+        self.tries = 1 if self.is_gaussian else 2 * pairs
+        #: How many numbers one lane holds.
+        self.entries = size**2 if structure is DENSE else 4 * size
+        algebra = 40 * size**2 + size**3 / 3 if structure is DENSE else structure.work
+        self.integrand = Integrand(
+            self._weigh, steps * (program.arithmetic + 2000 + algebra) + self.tries * density.work
+        )
 
     def _conditional(self, outer: Array, starts: Array | None = None) -> _Conditional:
-        u, size = np.zeros((len(outer), self.density.size)), self.objective.size
+        u = np.zeros((len(outer), self.density.size))
         u[:, self.outer] = outer
         objective = self.objective.with_data([self.density.to_box(u)])
         with np.errstate(all="ignore"):
             starts = self.starts[nearest_mode(self.modes, outer)] if starts is None else starts
-            modes, heights, factors = (_solved if self.is_gaussian else _climbed)(objective, starts)
-            is_found = np.isfinite(heights + factors.sum(axis=(1, 2)))
-            factors[~is_found], u[:, self.inner] = np.eye(size), np.where(is_found[:, None], modes, starts)
-            determinants = np.log(factors.diagonal(0, 1, 2)).sum(axis=1)
-            logs = heights + self.ends.log_slopes(outer).sum(axis=1) - determinants
-        return _Conditional(u, np.where(is_found & np.isfinite(logs), logs, -np.inf), factors, determinants)
+            latents = (solved if self.is_gaussian else climbed)(objective, starts)
+            logs = (
+                latents.heights + self.ends.log_slopes(outer).sum(axis=1) - latents.factors.log_pivots.sum(axis=1) / 2
+            )
+        is_found = np.isfinite(logs)
+        u[:, self.inner] = np.where(is_found[:, None], latents.modes, starts)
+        return _Conditional(u, np.where(is_found, logs, -np.inf), latents)
 
     def _chunks(self, outer: Array) -> list[Array]:
-        count = math.ceil(len(outer) * self.objective.size**2 / _ELEMENTS_AT_ONCE)
+        count = math.ceil(len(outer) * self.entries / _ELEMENTS_AT_ONCE)
         return np.array_split(outer, min(math.ceil(len(outer) / 8), count))
 
     def _weigh(self, outer: Array, rng: np.random.Generator) -> tuple[Array, Array]:
-        size, logs, points = self.objective.size, [], []
-        for chunk in self._chunks(outer):
-            u, log_marginal, factors, log_determinants = self._conditional(chunk)
-            noise = student_draws(len(u), size, self.degrees, rng)
-            log_proposal = log_student(np.vecdot(noise, noise), size, self.degrees) + log_determinants
-            points.append(u)
-            u[:, self.inner] += _substituted(factors, noise, is_transposed=True)
-            logs.append(np.where(log_marginal > -np.inf, self.density.values(u) - log_proposal, -np.inf))
+        logs, points = zip(*(self._tried(self._conditional(chunk), rng) for chunk in self._chunks(outer)), strict=True)
         return np.concatenate(logs), np.vstack(points)
+
+    def _tried(self, given: _Conditional, rng: np.random.Generator) -> tuple[Array, Array]:
+        """The mean weight of several draws of the latents, and one of those, chosen by its weight."""
+        factors, is_found, (count, size) = (
+            given.latents.factors,
+            given.log_marginal > -np.inf,
+            given.latents.modes.shape,
+        )
+        noise = student_draws(math.ceil(self.tries / 2) * count, size, self.degrees, rng).reshape(-1, count, size)
+        with np.errstate(all="ignore"):
+            moves = np.where(is_found[:, None], factors.draw(noise), 0.0)
+            proposal = log_student(np.vecdot(noise, noise), size, self.degrees) + factors.log_pivots.sum(axis=1) / 2
+            u = np.tile(given.u, (self.tries, 1, 1))
+            u[..., self.inner] += np.concatenate([moves, -moves])[: self.tries]
+            values = self.density.values(u.reshape(-1, self.density.size)).reshape(-1, count)
+            logs = np.where(is_found, values - np.tile(proposal, (2, 1))[: self.tries], -np.inf)
+        chosen = (logs + rng.gumbel(size=logs.shape)).argmax(axis=0)
+        return log_sum_exp(logs, axis=0) - math.log(self.tries), u[chosen, np.arange(count)]
 
     def log_marginal(self, outer: Array) -> Array:
         return np.concatenate([self._conditional(chunk).log_marginal for chunk in self._chunks(outer)])
 
+    def _summit(self, outer: Array) -> Mode:
+        """Near the marginal's peak, by searches along the axes. None is followed where it only rises."""
+        axes = np.arange(outer.size)
+        for _ in range(_MOST_LINES):
+            mode = probed(self.log_marginal, outer, self.ends)
+            moves = _LINE[:, None, None] * mode.root
+            values = self.log_marginal((outer + moves).reshape(-1, outer.size)).reshape(-1, outer.size)
+            best = values.argmax(axis=0)
+            best[(best == 0) | (best == _LINE.size - 1)] = _LINE.size // 2
+            gains, moves = values[best, axes] - values[_LINE.size // 2], moves[best, axes]
+            if not gains.sum() > 1:
+                break
+            tried = outer + np.array([moves.sum(axis=0), moves.sum(axis=0) / 2, moves[gains.argmax()]])
+            outer = tried[self.log_marginal(tried).argmax()]
+        return mode
+
     def scanned(self) -> Mode | None:
-        """A joint Gaussian at the best of many outer values, unless the latents have several modes there."""
+        """A joint Gaussian near the best outer values, unless the latents have several modes there."""
         setup = self.density.with_jacobian()
         count = int(np.clip(BUDGET / 30 / self.integrand.work, _FEWEST_SCANNED, _MOST_SCANNED))
         candidates = self.density.from_box(
             Candidates(setup.objective, setup.box, setup.start).drawn(count, setup.given)
         )
         outer = np.vstack([self.modes[0].centre, candidates[:, self.outer]])
-        best = outer[self.log_marginal(outer).argmax()]
+        with np.errstate(invalid="ignore"):
+            summit = self._summit(outer[self.log_marginal(outer).argmax()])
         starts = np.vstack([self.starts[:1], candidates[1 : 2 * _TRIAL_STARTS : 2, self.inner] / 4])
         starts[1::2] = starts[0] + 2 * np.cos(np.arange(starts[1::2].size) ** 2).reshape(-1, starts.shape[1])
-        found = self._conditional(np.tile(best, (len(starts), 1)), starts)
+        found = self._conditional(np.tile(summit.centre, (len(starts), 1)), starts)
         top = found.log_marginal.argmax()
-        apart = np.square((found.u - found.u[top])[:, self.inner] @ found.factors[top]).sum(axis=1)
+        gaps, curvature = (found.u - found.u[top])[:, self.inner], found.latents.factors.matrices[[top] * len(starts)]
+        apart = np.vecdot(gaps, self.objective.structure.times(curvature, gaps))
         if (
             not np.isfinite(found.log_marginal[0])
             or apart[0] > 1
@@ -143,8 +153,9 @@ class Nested:
         ):
             return None
         self.starts, root = found.u[:1, self.inner], np.zeros((self.density.size,) * 2)
-        root[np.ix_(self.inner, self.inner)] = np.linalg.inv(found.factors[0]).T
-        root[np.ix_(self.outer, self.outer)] = probed(self.log_marginal, best, self.ends).root
+        factors = self._conditional(summit.centre[None]).latents.factors
+        root[np.ix_(self.inner, self.inner)] = factors.draw(np.eye(self.objective.size)[:, None])[:, 0].T
+        root[np.ix_(self.outer, self.outer)] = summit.root
         return Mode(found.u[0], root, float(self.density.values(found.u[:1])[0]))
 
     def endless(self) -> tuple[str, ...]:

@@ -14,7 +14,7 @@ from flatfit.bayesian import computed
 from flatfit.bayesian.draws import Draws
 from flatfit.bayesian.evidence import Evidence, evidence_from
 from flatfit.bayesian.free import FreeDensity
-from flatfit.bayesian.hidden import free_density
+from flatfit.bayesian.hidden import free_density, marginal_problems
 from flatfit.bayesian.modes import Landscape, nearest_mode
 from flatfit.bayesian.routes import Routes
 from flatfit.bayesian.survey import survey
@@ -213,7 +213,7 @@ def posterior_of(
         r_hat=draws.r_hat,
         divergences=0 if draws.is_divergent is None else int(draws.is_divergent.sum()),
         mode_masses=np.bincount(owners, minlength=len(modes)) / len(x),
-        problems=draws.problems,
+        problems=(*draws.problems, *marginal_problems(density, draws.points, ess)),
         _density=density,
         _landscape=landscape,
         _draws=draws,
