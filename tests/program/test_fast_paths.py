@@ -8,6 +8,7 @@ import flatppl
 from flatfit.arguments import prepare
 from flatfit.objective.staged import total_of
 from flatppl import program as P
+from flatppl.executors import numpy_executor
 from flatppl.executors.numpy_executor import HostProgram, core_count
 from flatppl.program.hessian import derivatives
 from flatppl.program.interpreter import Interpreter
@@ -88,9 +89,11 @@ def test_a_long_pass_on_two_threads():
     assert_same_as_plain(objective)
 
 
-def test_the_weighted_gram_matrix():
-    design = RNG.normal(size=(ROWS, 20))
-    objective = prepare(likelihood("Bernoulli.(invlogit.(b[1]^2 .+ X * b))", COUNTS > 1, 20, X=design)).objective
+@pytest.mark.parametrize("on_accelerator", [False, True])
+def test_the_weighted_gram_matrix(on_accelerator, monkeypatch):
+    monkeypatch.setattr(numpy_executor, "has_accelerator", lambda: on_accelerator)
+    model = likelihood("Bernoulli.(invlogit.(b[1]^2 .+ X * b))", COUNTS > 1, 20, X=RNG.normal(size=(ROWS, 20)))
+    objective = prepare(model, backend="jax").objective
     assert any(isinstance(node.op, P.Gram) for node in P.ancestors(objective.programs.derivatives.batched.outputs))
     assert_same_as_plain(objective)
 
