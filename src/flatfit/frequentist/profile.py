@@ -148,6 +148,8 @@ class _End:
         #: Distances from the maximum: the farthest inside the interval, the nearest outside, and the next to try.
         self.inside, self.outside, self.distance = 0.0, math.inf, 0.0
         self.result: float | None = None
+        if math.isinf(self.edge) and peak.maximum.limit[self.index] == self.edge:
+            self.result = float(self.edge)  # the fit runs off that way, and further out the density may overflow
         self._aim(self.first)
 
     @property

@@ -19,7 +19,8 @@ from flatfit.objective.density import ModelDensity, settings, targets
 from flatfit.objective.staged import StagedObjective
 from flatfit.problems import FitError, InputError, Problem, listed
 from flatfit.solver.diagnosis import MOST_STEPS, Maximum, diagnose
-from flatfit.solver.errors import DOUBTFUL, in_flat_directions, inflation
+from flatfit.solver.errors import DOUBTFUL, inflation
+from flatfit.solver.flatness import flatness_of
 from flatfit.solver.newton import blas_for, climb
 from flatfit.solver.wording import problems_of
 from flatppl.measures.likelihood import Likelihood
@@ -250,7 +251,7 @@ class Ratio:
         inside[:, self.index] = False
         is_flat = inside & (np.abs(structure.diagonal(curvature)) <= 1e-8 * structure.diagonal(near.top.curvature))
         if not is_flat.any() and not structure.factor(curvature, inside).ok[0]:
-            is_flat = in_flat_directions(structure.dense(curvature[0]), inside[0])[None]
+            is_flat = flatness_of(structure, curvature[0], inside[0]).is_flat[None]
         return self.setup.coordinates.labels_of(np.flatnonzero(is_flat[0])) if is_flat.any() else []
 
     def require_regular_background(self) -> None:

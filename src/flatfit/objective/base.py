@@ -105,6 +105,12 @@ class Hint(NamedTuple):
     places: tuple[float, ...]
     #: Changes of it that matter.
     sizes: tuple[float, ...]
+    #: If it is a frequency or a position among data: values so close that one is on the slope of each maximum.
+    grid: tuple[float, ...] = ()
+    #: If it is a phase, its period.
+    turn: float = 0.0
+    #: Whether it enters only means, and those linearly.
+    is_linear: bool = False
 
 
 @dataclass(frozen=True)

@@ -39,18 +39,36 @@ def _cause(term: Term, cell: tuple[int, ...], theta: Node, x: Array) -> str:
     return f"{seen}{'is impossible' if value == -np.inf else 'has no finite density'} under {law} ({at})"
 
 
+def _wrong_data(term: Term) -> str | None:
+    """An infinite or NaN number in a column that the term's law is computed from."""
+    for node in P.ancestors(term.parameters):
+        if node.value is not None and node.shape and (column := P.unbroadcast(node).value).size > 1:
+            wrong = ~np.isfinite(column)
+            if wrong.any() and not wrong.all():
+                return f"{_place(term, wrong)}: its law is computed from data that hold {column[wrong][0]} there"
+    return None
+
+
+def _place(term: Term, wrong: Array) -> str:
+    rows = position(wrong) + (f" (and {wrong.sum() - 1} more)" if wrong.sum() > 1 else "")
+    if term.origin is None or term.origin.span is None:
+        return f"a term{rows}"
+    source, line, _ = term.origin.span.location
+    return f"`{term.origin.name}` ({source}, line {line}){rows}"
+
+
 def explain(terms: Sequence[Term], theta: Node, points: Array) -> str | None:
     """The first fault at the point that has the fewest."""
     counts = [P.total(~P.isfinite(term.log_density)) for term in terms]
     faults = np.array(Batched([theta], counts, "numpy")(points))
     best = int(faults.sum(axis=0).argmin())
-    if not faults[:, best].any():
-        return None
-    term = terms[int(np.flatnonzero(faults[:, best])[0])]
+    at_fault = [terms[index] for index in np.flatnonzero(faults[:, best])]
+    # With an infinite predictor the density can be finite at some points, but its slope never is.
+    data = next(filter(None, map(_wrong_data, at_fault[:1] or terms)), None)
+    if not at_fault:
+        return data
+    term = at_fault[0]
     wrong = ~np.isfinite(HostProgram([theta], [term.log_density], "numpy")(points[best])[0])
-    cause = _cause(term, tuple(np.argwhere(wrong)[0]), theta, points[best])
-    more = f" (and {wrong.sum() - 1} more)" if wrong.sum() > 1 else ""
-    if term.origin is None or term.origin.span is None:
-        return f"a term{position(wrong)}{more}: {cause}"
-    source, line, _ = term.origin.span.location
-    return f"`{term.origin.name}` ({source}, line {line}){position(wrong)}{more}: {cause}"
+    if data is not None and data.startswith(f"{_place(term, wrong)}:"):
+        return data
+    return f"{_place(term, wrong)}: {_cause(term, tuple(np.argwhere(wrong)[0]), theta, points[best])}"

@@ -46,8 +46,8 @@ class Structure:
         """How many rows the largest dense factorisation has."""
         return size
 
-    def inverse(self, matrix: Array, among: Array) -> Any:
-        """Of a positive definite block of one lane, and 0 outside it, as an `Inverse`."""
+    def inverse(self, matrix: Array, among: Array, shift: Array | float = 0.0) -> Any:
+        """Of a block of one lane, positive definite with `shift` on its diagonal, as an `Inverse`. 0 outside it."""
         raise NotImplementedError
 
 

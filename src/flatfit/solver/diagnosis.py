@@ -8,8 +8,11 @@ from typing import Literal
 import numpy as np
 
 from flatfit.objective.base import Array, Box, Objective
+from flatfit.objective.structure import DENSE
 from flatfit.problems import Problem
 from flatfit.solver import errors, kinks, probes
+from flatfit.solver.budget import affordable
+from flatfit.solver.flatness import Flatness, flatness_of
 from flatfit.solver.newton import Solution, Status, climb
 
 Cause = Literal["on_end", "ridge", "pole", "asymptote", "corner", "no_curvature", "twin", "rounding", "unfinished"]
@@ -40,6 +43,11 @@ class Maximum:
         return self.causes.keys() <= {"on_end", "twin"}
 
 
+def most_steps(objective: Objective) -> int:
+    """For a climb that may be long."""
+    return affordable(objective, 1, MOST_STEPS // 10, MOST_STEPS)
+
+
 def _maximum(
     box: Box, end: Solution, x: Array, value: float, covariance: Array, limit: Array | None = None, **causes: Array
 ) -> Maximum:
@@ -53,27 +61,26 @@ def _maximum(
     return Maximum(x, value, covariance, limit, found, end)  # type: ignore[arg-type]
 
 
-def _irregular(box: Box, end: Solution, curvature: Array, limit: Array | None = None, **causes: Array) -> Maximum:
-    covariance = errors.without(errors.pseudo_inverse(curvature, end.moving[0]), box.free & ~end.moving[0])
+def _irregular(box: Box, end: Solution, flat: Flatness, limit: Array | None = None, **causes: Array) -> Maximum:
+    covariance = errors.without(flat.covariance(), box.free & ~end.moving[0])
     return _maximum(box, end, end.x[0], float(end.value[0]), covariance, limit, **causes)
 
 
 def _unfinished(box: Box, end: Solution) -> Maximum:
-    nothing = np.zeros((end.x.size, end.x.size))
-    return _maximum(box, end, end.x[0], float(end.value[0]), nothing, unfinished=box.free)
+    return _maximum(box, end, end.x[0], float(end.value[0]), errors.unknown(box.free), unfinished=box.free)
 
 
 def _without_maximum(box: Box, end: Solution, cause: str, which: Array, limit: Array) -> Maximum:
     """The density has no upper limit, so no parameter has a best value."""
-    nothing = errors.without(np.zeros((which.size, which.size)), box.free)
     limit = np.where(which, limit, np.where(box.free, np.nan, end.x[0]))
-    return Maximum(end.x[0], np.inf, nothing, limit, {cause: which}, end)  # type: ignore[dict-item]
+    return Maximum(end.x[0], np.inf, errors.unknown(box.free), limit, {cause: which}, end)  # type: ignore[dict-item]
 
 
-def _from_profiles(objective: Objective, box: Box, end: Solution, noise: float) -> Maximum | Array:
+def _from_profiles(objective: Objective, box: Box, end: Solution, flat: Flatness, noise: float) -> Maximum | Array:
     """The verdict of profiles along the doubtful coordinates, or a higher point that they have met."""
-    x, curvature = end.x[0], objective.structure.dense(end.curvature[0])
-    doubtful, heading = probes.suspects(objective, end), probes.headings(box, end)
+    x, doubtful, heading = end.x[0], probes.suspects(end, flat), probes.headings(box, end)
+    if heading[flat.is_flat].any():
+        heading[flat.is_flat & probes.has_only_drifted(objective, end)] = 0
     seen = probes.profiles(objective, box, end, doubtful, noise)
     has_ended = end.status[0] == Status.IRREGULAR
     if seen.best_value > end.value[0] + 10 * noise and (has_ended or not seen.rising.any()):
@@ -90,24 +97,23 @@ def _from_profiles(objective: Objective, box: Box, end: Solution, noise: float) 
     heading[seen.indices[slides]] = np.where(level[slides, 0], -1, 1)
     if not has_ended and not heading.any():
         return _unfinished(box, end)
-    in_flat_directions = errors.in_flat_directions(curvature, end.moving[0])
-    is_singular = in_flat_directions[seen.indices]
+    is_singular = flat.is_flat[seen.indices]
     is_long = seen.level_for.max(axis=1) > 30 * probes.conditional_errors(objective, end)[seen.indices]
     ridge = mask(level.any(axis=1) | (is_long & is_singular)) & (heading == 0)
     # No curvature at all, and yet a fall on both sides: a level stretch between two kinks or jumps.
-    corner = mask(level.sum(axis=1) == 0) & (curvature.diagonal() == 0)
+    corner = mask(level.sum(axis=1) == 0) & (flat.diagonal == 0)
     if corner.any():  # a smooth flat top, such as that of a fourth power, has some curvature beside it
         beside = objective.derivatives(box.towards(x, x + corner * 1e-6 * (1 + np.abs(x)))[None]).curvature
         corner &= ~(np.abs(objective.structure.diagonal(beside)[0]) > 0)
-    ridge = (ridge | (in_flat_directions & ridge.any() & (heading == 0))) & ~corner
+    ridge = (ridge | (flat.is_flat & ridge.any() & (heading == 0))) & ~corner
     if not (ridge.any() or heading.any() or corner.any()):
         # A profile that falls long before the curvature says it should belongs to a flat top.
-        spread = np.sqrt(errors.pseudo_inverse(curvature, end.moving[0]).diagonal())[seen.indices]
+        spread = np.sqrt(flat.covariance().diagonal())[seen.indices]
         flat_topped = mask(is_singular | (seen.level_for.min(axis=1) < 1e-3 * spread))
-        return _irregular(box, end, curvature, no_curvature=flat_topped) if flat_topped.any() else _unfinished(box, end)
+        return _irregular(box, end, flat, no_curvature=flat_topped) if flat_topped.any() else _unfinished(box, end)
     limit = np.where(heading == 0, np.where(ridge, np.nan, x), np.where(heading > 0, box.high, box.low))
     causes = {"asymptote": np.isinf(limit), "on_end": (heading != 0) & np.isfinite(limit)}
-    return _irregular(box, end, curvature, limit, ridge=ridge, corner=corner, **causes)
+    return _irregular(box, end, flat, limit, ridge=ridge, corner=corner, **causes)
 
 
 def _if_regular(objective: Objective, box: Box, end: Solution) -> Maximum | None:
@@ -153,8 +159,8 @@ def _if_divergent(objective: Objective, box: Box, end: Solution) -> Maximum | No
 
 def _if_narrow(objective: Objective, box: Box, end: Solution, noise: float) -> Maximum | None:
     """A maximum that only rounding keeps the solver from settling on."""
-    curvature, moving = objective.structure.dense(end.curvature[0]), end.moving[0]
-    if not moving.any():
+    curvature, moving = end.curvature[0], end.moving[0]
+    if not moving.any() or objective.structure is not DENSE:
         return None
     values, axes = errors.principal_axes(curvature, moving)
     if values[0] < 1e2 / errors.ILL_CONDITIONED and (better := errors.whitened(objective, box, end)) is not None:
@@ -176,7 +182,8 @@ def _verdict(objective: Objective, box: Box, end: Solution) -> Maximum | Array:
     noise = probes.noise_of(objective, box, end)
     if (found := _if_narrow(objective, box, end, noise)) is not None:
         return found
-    if end.status[0] == Status.IRREGULAR and (higher := probes.way_up(objective, box, end, noise)) is not None:
+    flat = flatness_of(objective.structure, end.curvature[0], end.moving[0])
+    if end.status[0] == Status.IRREGULAR and (higher := probes.way_up(objective, box, end, flat, noise)) is not None:
         return higher
     # Fisher's information grows without limit as a mean nears its wall at 0, which hides the slope that is left.
     has_slope = (np.abs(end.gradient[0]) * probes.conditional_errors(objective, end))[end.moving[0]] > 1e-2
@@ -188,7 +195,7 @@ def _verdict(objective: Objective, box: Box, end: Solution) -> Maximum | Array:
             return _maximum(box, end, corner.x, corner.value, covariance, corner=corner.sharp)
         if corner.value > end.value[0] + noise:
             return corner.x
-    return _from_profiles(objective, box, end, noise)
+    return _from_profiles(objective, box, end, flat, noise)
 
 
 def diagnose(objective: Objective, box: Box, end: Solution) -> Maximum:
@@ -199,7 +206,7 @@ def diagnose(objective: Objective, box: Box, end: Solution) -> Maximum:
             verdict = _verdict(objective, box, end)
             if isinstance(verdict, Maximum):
                 break
-            further = climb(objective, verdict[None], box, most_steps=MOST_STEPS)
+            further = climb(objective, verdict[None], box, most_steps=most_steps(objective))
             if further.status[0] != Status.NO_FINITE_START:
                 end, further.start = further, start
                 path += end.path

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 
 from flatfit.objective.base import Array, Box, Objective
@@ -18,6 +20,7 @@ _HOPELESS = 1e22
 _ON_END = 2e-6
 #: How many standard errors away the curvature is checked.
 _PROBE = 0.05
+_MOST_FORMED = 400
 
 
 def doubtful(objective: Objective) -> float:
@@ -49,6 +52,12 @@ def covariance_at(structure: Structure, end: Solution, free: Array) -> Array:
     with np.errstate(all="ignore"):
         among = free if structure.factor(end.curvature, free[None]).ok[0] else end.moving[0]
     return without(structure.inverse(end.curvature[0], among), free & ~among)
+
+
+def unknown(free: Array) -> Array:
+    """The covariance where no `free` coordinate has an error."""
+    lazily: Any = Inverse(np.zeros(free.size), np.zeros_like, free)
+    return lazily if free.size > _MOST_FORMED else np.asarray(lazily)
 
 
 def without(covariance: Array, undetermined: Array) -> Array:
@@ -83,20 +92,6 @@ def principal_axes(curvature: Array, among: Array) -> tuple[Array, Array]:
     axes = np.zeros((among.size, values.size))
     axes[among] = vectors * scales[:, None]
     return values, axes
-
-
-def in_flat_directions(curvature: Array, among: Array) -> Array:
-    """The coordinates that take part in a direction without curvature."""
-    values, axes = principal_axes(curvature, among)
-    shares = np.abs(axes[:, values < 1e-7]).T * np.sqrt(np.abs(curvature.diagonal()))
-    return np.asarray((shares > 1e-3).any(axis=0) | (among & (curvature.diagonal() == 0)))
-
-
-def pseudo_inverse(curvature: Array, among: Array) -> Array:
-    """The covariance of what is determined, where some directions are flat."""
-    values, axes = principal_axes(curvature, among)
-    kept = values > 1e-8
-    return np.asarray((axes[:, kept] / values[kept]) @ axes[:, kept].T)
 
 
 def unlike_parabola(objective: Objective, box: Box, x: Array, value: float, covariance: Array) -> Array:
@@ -146,7 +141,7 @@ def whitened(objective: Objective, box: Box, end: Solution) -> tuple[Array, floa
     Forming a Hessian squares the condition number. Along those axes it is near 1, so this tells a very
     narrow valley, such as that of a polynomial in calendar years, from a ridge.
     """
-    x, curvature = end.x[0], objective.structure.dense(end.curvature[0])
+    x, curvature = end.x[0], end.curvature[0]
     if not end.moving[0].any() or not curvature.diagonal()[end.moving[0]].all():
         return None
     values, basis = principal_axes(curvature, end.moving[0])

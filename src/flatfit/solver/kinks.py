@@ -8,7 +8,7 @@ import numpy as np
 lazy from scipy.optimize import minimize
 
 from flatfit.objective.base import Array, Box, Objective
-from flatfit.solver.errors import pseudo_inverse
+from flatfit.solver.flatness import flatness_of
 from flatfit.solver.newton import Solution, Status, climb
 
 _SOFTNESS = (1.0, 0.1, 1e-2, 1e-3, 1e-4, 1e-5, 1e-6, 1e-7, 1e-8, 1e-9, 1e-10)
@@ -39,11 +39,13 @@ def _by_smoothing(objective: Objective, box: Box, end: Solution, noise: float, r
         ends.append(found)
     if len(ends) < 5 or not np.isfinite(value := objective.values(x[None])[0]) or value < end.value[0] - 1e-5 - noise:
         return None
-    soft, hard = (objective.structure.dense(found.curvature[0]) for found in (ends[2], ends[4]))
+    structure = smoothing(1.0).structure
+    soft, hard = (structure.diagonal(found.curvature)[0] for found in (ends[2], ends[4]))
     with np.errstate(all="ignore"):
-        growth = np.abs(hard.diagonal() / soft.diagonal())
+        growth = np.abs(hard / soft)
     sharp = ends[-1].moving[0] & ((growth > 5) | (growth < 0.2))
-    return Corner(x, float(value), sharp, pseudo_inverse(hard, ends[-1].moving[0] & ~sharp))
+    rest = flatness_of(structure, ends[4].curvature[0], ends[-1].moving[0] & ~sharp)
+    return Corner(x, float(value), sharp, rest.covariance())
 
 
 def _off_the_wall(smooth: Objective, box: Box, end: Solution) -> Array:
@@ -90,10 +92,10 @@ def _by_simplex(objective: Objective, box: Box, end: Solution, noise: float) -> 
     offsets = np.eye(x.size)[free] * (1e-7 * size)[:, None]
     here, below, above = (objective.derivatives(points) for points in (x[None], x - offsets, x + offsets))
     jump = np.abs((below.gradient - above.gradient)[np.arange(free.size), free]) / (2e-7 * size)
-    curvature = objective.structure.dense(here.curvature[0])
+    diagonal = objective.structure.diagonal(here.curvature)[0]
     sharp = np.zeros(x.size, bool)
-    sharp[free] = ~(np.abs(jump / curvature.diagonal()[free] - 1) < 0.5) | ~np.isfinite(below.value + above.value)
-    return Corner(x, value, sharp, pseudo_inverse(curvature, box.free & ~sharp))
+    sharp[free] = ~(np.abs(jump / diagonal[free] - 1) < 0.5) | ~np.isfinite(below.value + above.value)
+    return Corner(x, value, sharp, flatness_of(objective.structure, here.curvature[0], box.free & ~sharp).covariance())
 
 
 def corner(objective: Objective, box: Box, end: Solution, noise: float) -> Corner | None:

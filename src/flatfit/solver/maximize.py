@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from flatfit.objective.base import Array, Box, Objective
-from flatfit.solver.diagnosis import MOST_STEPS, Maximum, diagnose
+from flatfit.solver.diagnosis import Maximum, diagnose, most_steps
 from flatfit.solver.newton import Solution, Status, climb
 from flatfit.solver.search import SAME_HEIGHT, NoFiniteStart, distinct, search
 
@@ -24,7 +24,7 @@ def _from_start(objective: Objective, box: Box, start: Array) -> Solution:
     end = climb(objective, start[None], box)
     # Bold steps over rough ground can land on the slope of another maximum, so a second route checks the first.
     if not end.converged[0] or (end.stumbles[0] >= _ROUGH and objective.work < _MOST_WORK_FOR_SECOND_ROUTE):
-        second = climb(objective, start[None], box, is_cautious=True, most_steps=MOST_STEPS // 4)
+        second = climb(objective, start[None], box, is_cautious=True, most_steps=max(200, most_steps(objective) // 4))
         end = (
             second
             if second.value[0] > end.value[0] + (-SAME_HEIGHT if second.status[0] < end.status[0] else SAME_HEIGHT)
@@ -61,7 +61,7 @@ def maximize(
     ends = search(objective, box, start, given, groups, unfinished)
     if first is not None and ends.value[0] < first.value + (-SAME_HEIGHT if ends.converged[0] else SAME_HEIGHT):
         return first
-    end = climb(objective, ends.x[:1], box, most_steps=MOST_STEPS)
+    end = climb(objective, ends.x[:1], box, most_steps=most_steps(objective))
     end = ends[:1] if end.status[0] == Status.NO_FINITE_START else end
     end.path, end.start = [(ends.start[0], float(objective.values(ends.start[:1])[0])), *end.path], ends.start[:1]
     best = diagnose(objective, box, end)

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from flatfit.objective.base import Array, Box, Derivatives, Objective
+from flatfit.objective.structure import DENSE
 from flatfit.solver.steps import LEAST_DAMPING, damped_step, kept_inside, length
 from flatppl.executors.numpy_executor import single_threaded_blas
 
@@ -182,6 +183,7 @@ class _Climb:
         if information is not None:
             usable = np.isfinite(information.reshape(len(rows), -1).sum(axis=1))
             plan.model[rows[usable]] = information[usable]
+        if information is not None or structure is not DENSE:
             diagonal = structure.diagonal(plan.model[rows])
             rows = rows[~structure.factor(plan.model[rows], plan.moving[rows], 1e-10 * diagonal + (diagonal == 0)).ok]
         if rows.size:

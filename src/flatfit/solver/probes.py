@@ -7,11 +7,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from flatfit.objective.base import Array, Box, Objective
-from flatfit.solver.errors import principal_axes
+from flatfit.solver.budget import affordable
+from flatfit.solver.flatness import Flatness
 from flatfit.solver.newton import Solution, Status, climb
 
 _RUNGS = (1e-3, 1e-2, 0.1, 0.3, 1.0, 3.0, 10.0, 30.0, 100.0)
-_MOST_PROFILED = 12
+_MOST_PROFILED, _STEPS_OF_PROFILE = 12, 40
 #: A drop that is beyond doubt, and the number of slow steps that marks an asymptote.
 _CLEAR_DROP, _CRAWLS_OF_ASYMPTOTE = 1e-2, 6
 
@@ -29,11 +30,9 @@ def conditional_errors(objective: Objective, end: Solution) -> Array:
         return np.asarray(1 / np.sqrt(np.abs(objective.structure.diagonal(end.curvature)[0])))
 
 
-def way_up(objective: Objective, box: Box, end: Solution, noise: float) -> Array | None:
+def way_up(objective: Objective, box: Box, end: Solution, flat: Flatness, noise: float) -> Array | None:
     """A higher point along a direction of negative or vanishing curvature, as from a saddle."""
-    x, among = end.x[0], end.moving[0]
-    values, axes = principal_axes(objective.structure.dense(end.curvature[0]), among)
-    directions = list(axes.T[values < 1e-8][:4])
+    x, directions = end.x[0], list(flat.directions())
     if len(directions) > 1:  # where all second derivatives vanish, a product of parameters may still rise
         directions += list(np.random.default_rng(0).choice([-1.0, 1.0], (4, len(directions))) @ directions)
     if not directions:
@@ -74,23 +73,18 @@ class Profiles:
     rising: Array
 
 
-def suspects(objective: Objective, end: Solution) -> Array:
+def suspects(end: Solution, flat: Flatness) -> Array:
     """The coordinates that the curvature may not determine, the likeliest first."""
-    among, curvature = end.moving[0], objective.structure.dense(end.curvature[0])
-    if among.sum() <= _MOST_PROFILED:
-        return np.flatnonzero(among)
-    values, axes = principal_axes(curvature, among)
-    in_flat_direction = np.square(axes[:, values < 1e-7]).sum(axis=1) / np.square(
-        np.minimum(conditional_errors(objective, end), 1e150)
-    )
-    next_step = np.abs(axes @ (end.gradient[0] @ axes / np.maximum(np.abs(values), 1e-7)))
-    score = np.maximum(in_flat_direction, next_step / (np.abs(end.x[0] - end.start[0]) + 1e-300) * (next_step > 0))
-    score[among & (curvature.diagonal() == 0)] = 1.0
+    if flat.among.sum() <= _MOST_PROFILED:
+        return np.flatnonzero(flat.among)
+    next_step = np.abs(flat.step(end.gradient[0]))
+    score = np.maximum(flat.shares, next_step / (np.abs(end.x[0] - end.start[0]) + 1e-300) * (next_step > 0))
+    score[flat.among & (flat.diagonal == 0)] = 1.0
     return np.argsort(-score, kind="stable")[: np.count_nonzero(score > 1e-4)]
 
 
 def profiles(objective: Objective, box: Box, end: Solution, indices: Array, noise: float) -> Profiles:
-    indices = indices[:_MOST_PROFILED]
+    indices = indices[: affordable(objective, _STEPS_OF_PROFILE, 1, _MOST_PROFILED)]
     x, top, noise = end.x[0], float(end.value[0]), 10 * noise
     reach = np.maximum(
         np.abs(x - end.start[0]), np.minimum(100 * conditional_errors(objective, end), np.maximum(np.abs(x), 1))
@@ -114,7 +108,13 @@ def profiles(objective: Objective, box: Box, end: Solution, indices: Array, nois
             distance > 0.1 * room[going], edge[going] - side[going] * left, x[held[going]] + side[going] * distance
         )
         starts, distance = points[going], np.abs(target - x[held[going]])
-        starts[np.arange(going.size), held[going]] = target
+        # Along a straight ridge, the line through the maximum and the last rung leads to the next.
+        ahead = (
+            x + (starts - x) * ((target - x[held[going]]) / (starts - x)[np.arange(going.size), held[going]])[:, None]
+        )
+        ahead = box.towards(starts, np.where(np.isfinite(ahead), ahead, starts))
+        starts[np.arange(going.size), held[going]] = ahead[np.arange(going.size), held[going]] = target
+        starts = np.where((objective.values(ahead) > objective.values(starts) + noise)[:, None], ahead, starts)
         found = climb(
             objective, starts, box.holding(held[going, None] == np.arange(x.size)), tolerance=1e-4, most_steps=100
         )
@@ -143,6 +143,12 @@ def is_asymptote(objective: Objective, box: Box, below: Array) -> Array:
     if known.any():
         result[known] = climb(objective, below[known], box, may_stretch=False).crawls >= _CRAWLS_OF_ASYMPTOTE
     return result
+
+
+def has_only_drifted(objective: Objective, end: Solution) -> Array:
+    """The coordinates that are within an error of their start, so that a drift along a ridge can pass for a heading."""
+    bends = objective.structure.diagonal(objective.derivatives(end.start).curvature)[0]
+    return np.asarray(np.abs(bends) * np.square(end.x[0] - end.start[0]) < 1)
 
 
 def headings(box: Box, end: Solution) -> Array:

@@ -5,13 +5,13 @@ from __future__ import annotations
 import numpy as np
 
 from flatfit.objective.base import Array, Box, Objective
+from flatfit.solver.budget import BUDGET, affordable
 from flatfit.solver.newton import Solution, Status, climb
+from flatfit.solver.scans import scanned
 from flatfit.solver.starts import Candidates, mirrored
 
-#: In the units of `Objective.work`: about a second.
-_BUDGET = 3e9
 _MOST_LANES, _MOST_CANDIDATES, _USUAL_STEPS = 32, 512, 30
-_ROUGH_TOLERANCE, _MOST_STEPS = 1e-3, 100
+_ROUGH_TOLERANCE, _MOST_STEPS, _MOST_SCANS = 1e-3, 100, 4
 #: Maxima whose heights differ by less are equal.
 SAME_HEIGHT = 1e-6
 
@@ -22,13 +22,14 @@ class NoFiniteStart(Exception):
 
 
 def _rough(objective: Objective, starts: Array, box: Box) -> Solution:
-    return climb(objective, starts, box, tolerance=max(_ROUGH_TOLERANCE, objective.tolerance), most_steps=_MOST_STEPS)
+    steps = affordable(objective, max(1, len(starts)), _MOST_STEPS // 2, _MOST_STEPS)
+    return climb(objective, starts, box, tolerance=max(_ROUGH_TOLERANCE, objective.tolerance), most_steps=steps)
 
 
 def _starts(objective: Objective, box: Box, start: Array, given: Array, lanes: int) -> tuple[Array, Array]:
     """The starts to climb from, and all the candidates that were looked at."""
     candidates = Candidates(objective, box, start)
-    points = candidates.drawn(int(np.clip(4 * _BUDGET / objective.work / 8, 16, _MOST_CANDIDATES)), given)
+    points = candidates.drawn(int(np.clip(4 * BUDGET / objective.work / 8, 16, _MOST_CANDIDATES)), given)
     values = candidates.values(points)
     if not np.isfinite(values).any():
         points = np.vstack([points, candidates.uniform()])
@@ -65,6 +66,20 @@ def ranked(found: Solution, box: Box) -> Solution:
     return found[np.lexsort((~found.converged, lower))]
 
 
+def _rescanned(objective: Objective, box: Box, found: Solution, lanes: int) -> Solution:
+    """Where most climbs end lower than the best, there are many maxima, and a fine scan may show a higher one."""
+    if lanes <= 2 or not len(found.x) or (found.converged[0] and np.mean(found.value > found.value[0] - 1e-3) > 0.5):
+        return found
+    candidates = Candidates(objective, box, found.x[0])
+    for _ in range(_MOST_SCANS):
+        top = found.value[0]
+        if len(starts := scanned(candidates, found.x[0])[:lanes]):
+            found = ranked(Solution.joined(found, _rough(objective, starts, box)), box)
+        if found.value[0] < top + 1e-3:
+            break
+    return found
+
+
 def search(
     objective: Objective, box: Box, start: Array, given: Array, groups: list[Array], known: Array | None
 ) -> Solution:
@@ -73,11 +88,10 @@ def search(
     `known` is a point that an earlier climb got to.
     """
     cheap = objective.thinned() or objective
-    size = int(box.free.sum())
-    lanes = int(np.clip(_BUDGET / (_USUAL_STEPS * (cheap.work + size**3 / 2)), 2, _MOST_LANES))
+    lanes = affordable(cheap, _USUAL_STEPS, 2, _MOST_LANES)
     starts, tried = _starts(cheap, box, start, given, lanes)
     starts = starts if known is None else np.vstack([known, starts])
-    found = ranked(_rough(cheap, starts, box), box)
+    found = _rescanned(cheap, box, ranked(_rough(cheap, starts, box), box), lanes)
     if cheap is not objective and len(found.x):
         rivals = distinct(found[found.converged], cheap)[:4]
         starts = rivals.x[rivals.value > rivals.value[:1] - 1e-2 * np.abs(rivals.value[:1])]
@@ -87,7 +101,9 @@ def search(
     found = ranked(found, box)
     if not len(found.x):
         raise NoFiniteStart(tried)
-    images = mirrored(found.x[0], box, groups)
+    if found.status[0] > Status.IRREGULAR:  # only a regular maximum is checked for twins
+        return found
+    images = mirrored(found.x[0], box, groups, objective.hints())
     level = cheap.values(found.x[:1])[0]
     images = images[(cheap.values(images) > level - 20) & (images != found.x[0]).any(axis=1)][:lanes]
     return ranked(Solution.joined(found, _rough(objective, images, box)), box) if len(images) else found

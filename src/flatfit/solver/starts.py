@@ -49,7 +49,7 @@ class Candidates:
         hints, known = objective.hints(), {}
         self.options: dict[int, Array] = {}
         for index in self.free.tolist():
-            key = (hints[index], box.low[index], box.high[index])
+            key = (hints[index]._replace(grid=()), box.low[index], box.high[index])
             if key not in known:
                 known[key] = _options(*key)
             self.options[index] = known[key] if known[key].size else start[index : index + 1]
@@ -97,8 +97,8 @@ class Candidates:
         return x
 
 
-def mirrored(x: Array, box: Box, groups: list[Array]) -> Array:
-    """The images of a maximum under the usual symmetries: changes of sign, and swaps of labels.
+def mirrored(x: Array, box: Box, groups: list[Array], hints: list[Hint]) -> Array:
+    """The images of a maximum under the usual symmetries: changes of sign, whole turns, and swaps of labels.
 
     `groups` are the coordinates of each vector parameter.
     """
@@ -108,6 +108,12 @@ def mirrored(x: Array, box: Box, groups: list[Array]) -> Array:
     masks = [np.isin(np.arange(x.size), chosen) for chosen in (*flips, flips, *groups)]
     masks += [np.isin(np.arange(x.size), (a, b)) for at, a in enumerate(flips[:8]) for b in flips[:at]]
     points = [np.where(mask, reflected, x) for mask in masks]
+    points += [
+        x + side * hints[at].turn * (np.arange(x.size) == at)
+        for at in np.flatnonzero(box.free)[:_MOST_SWEPT]
+        if hints[at].turn
+        for side in (-1, 1)
+    ]
     for size in {group.size for group in groups}:
         swapped = x.copy()
         for group in (group for group in groups if group.size == size):

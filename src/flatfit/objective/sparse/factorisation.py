@@ -99,8 +99,8 @@ class Sparse(Structure):
     def largest_block(self, size: int) -> int:
         return int(self.fronts.largest)
 
-    def inverse(self, matrix: Array, among: Array) -> Inverse:
-        factors = self._factors(matrix[None], among[None])
+    def inverse(self, matrix: Array, among: Array, shift: Array | float = 0.0) -> Inverse:
+        factors = self._factors(matrix[None], among[None], shift)
         variances = self.diagonal(factors.inverse)[0] * among
         return Inverse(variances, lambda rows: factors.solve((rows * among)[:, None])[:, 0], np.zeros(among.size, bool))
 
