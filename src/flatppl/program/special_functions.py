@@ -59,6 +59,22 @@ def _polygamma(xp: Any, order: Any, x: Any) -> Any:
     return import_module("jax.lax").cond((x < 0).any(), reflected, plain, x)
 
 
+def _trigamma(xp: Any, x: Any) -> Any:
+    """Every Hessian by a shape parameter has it, and both libraries take their slow general route to it."""
+
+    def positive(x: Any) -> Any:
+        inverse = 1 / (x + 10)
+        series = 0.0
+        for bernoulli in (-3617 / 510, 7 / 6, -691 / 2730, 5 / 66, -1 / 30, 1 / 42, -1 / 30, 1 / 6):
+            series = (series + bernoulli) * (inverse * inverse)
+        return sum((1 / xp.square(x + k) for k in range(9, -1, -1)), inverse * (1 + inverse / 2 + series))
+
+    if xp is np and not (x < 0).any():
+        return positive(x)
+    mirrored = positive(xp.where(x < 0, 1 - x, x))
+    return xp.where(x < 0, xp.square(np.pi / xp.sin(np.pi * (x - xp.round(x)))) - mirrored, mirrored)[()]
+
+
 _small_lgamma = np.vectorize(lambda x: INF if x <= 0 and x % 1 == 0 else math.lgamma(x), otypes=[float])
 
 
@@ -73,7 +89,8 @@ class _LogGamma(Elementwise):
 
 
 lgamma = _LogGamma("lgamma", "special.gammaln", lambda x, y: [digamma(x)], derivative="ours")
-digamma: Elementwise = Elementwise("digamma", "special.digamma", lambda x, y: [polygamma(1, x)], derivative="ours")
+digamma: Elementwise = Elementwise("digamma", "special.digamma", lambda x, y: [trigamma(x)], derivative="ours")
+trigamma: Elementwise = Elementwise("trigamma", _trigamma, lambda x, y: [polygamma(2, x)], derivative="ours")
 polygamma: Elementwise = Elementwise(
     "polygamma", _polygamma, lambda n, x, y: (None, polygamma(n + 1, x)), derivative="ours"
 )
