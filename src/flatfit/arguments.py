@@ -97,7 +97,7 @@ class Setup:
             return replace(self, start=at)
         assert isinstance(self.density, ModelDensity)
         choices = replace(self.choices, start=self.coordinates.to_model(at[None])[0])
-        density = self.density.exposing(elements)
+        density = self.density.exposing(self.coordinates.all_but_largest(elements, choices.start))
         if (density.coordinates.own[elements] < 0).any():
             raise InputError(
                 f"{listed([self.coordinates.labels[at] for at in elements])} cannot be varied alone within its set"

@@ -148,6 +148,8 @@ class _End:
         #: Distances from the maximum: the farthest inside the interval, the nearest outside, and the next to try.
         self.inside, self.outside, self.distance = 0.0, math.inf, 0.0
         self.result: float | None = None
+        #: The distance and the root of the last point that was possible.
+        self.last = (0.0, 0.0)
         if math.isinf(self.edge) and peak.maximum.limit[self.index] == self.edge:
             self.result = float(self.edge)  # the fit runs off that way, and further out the density may overflow
         self._aim(self.first)
@@ -185,6 +187,10 @@ class _End:
             self.result = math.nan  # the true profile may be higher than the point that was reached
             return
         slope = -self.side * found.gradient[0, self.index] / root if 0 < root < math.inf else 0.0
+        if is_possible and self.distance != self.last[0]:
+            if not found.converged[0]:  # at a kink the gradient is not the slope of the profile
+                slope = (root - self.last[1]) / (self.distance - self.last[0])
+            self.last = (self.distance, root)
         step = (self.sigmas - root) / slope if slope > 0 else math.inf
         if is_possible and (root < 2 * self.sigmas):
             self.near = found
@@ -198,7 +204,7 @@ class _End:
             step -= self.distance * bend * share**2 / here if doubt < 0.1 else 0.0
         if abs(share) < math.sqrt(1e-6 / (doubt + 1e-12)) and self.distance + step <= self.room:
             self.result = float(self.origin + self.side * (self.distance + step))
-        elif self.outside - self.inside < 1e-8 * self.outside:
+        elif self.outside - self.inside < 1e-8 * max(self.outside, self.first):
             self.result = self.target
         else:
             self._aim(self.distance + min(step, (2 if self.distance < 10 * self.first else 9) * self.distance))

@@ -111,7 +111,7 @@ def _as_power(node: Node) -> tuple[Node, float]:
 
 
 def has_one_maximum(terms: Sequence[Term], theta: Node) -> bool:
-    """True for a concave log density, and for a linear Gaussian model with one common scale.
+    """True for a concave log density, and for a linear Gaussian or Laplace model with one common scale.
 
     In the second the best locations do not depend on the scale, and what is left is concave in its logarithm.
     """
@@ -119,8 +119,9 @@ def has_one_maximum(terms: Sequence[Term], theta: Node) -> bool:
     if all(Bend.CONCAVE in bends(term.log_density) for term in terms):
         return True
     varying = [term for term in terms if term.log_density in bends.varying]
-    gaussian = [term for term in varying if term.family in (continuous.Normal, continuous.LogNormal)]
-    scales = {_as_power(term.parameters[1]) for term in gaussian if term.parameters[1] in bends.varying}
+    located = [term for term in varying if term.family in (continuous.Normal, continuous.LogNormal)]
+    located = located or [term for term in varying if term.family is continuous.Laplace]
+    scales = {_as_power(term.parameters[1]) for term in located if term.parameters[1] in bends.varying}
     if len(scales) != 1 or (scale := next(iter(scales))[0]).shape or P.gathered(scale) is None:
         return False
 
@@ -128,10 +129,10 @@ def has_one_maximum(terms: Sequence[Term], theta: Node) -> bool:
         assert term.point is not None
         places = [term.point, term.parameters[0]]
         is_linear = all(bends(place) == Bend.AFFINE and not P.depends(place, [scale]) for place in places)
-        is_direct = term.family is continuous.Normal or term.point not in bends.varying
+        is_direct = term.family is not continuous.LogNormal or term.point not in bends.varying
         return is_linear and is_direct and term.parameters[1] in bends.varying
 
     def is_scale_prior(term: Term) -> bool:
         return term.family in _SCALE_PRIORS and term.point is scale and bends.varying.keys().isdisjoint(term.parameters)
 
-    return all(is_scale_prior(term) or (term in gaussian and is_scaled_residual(term)) for term in varying)
+    return all(is_scale_prior(term) or (term in located and is_scaled_residual(term)) for term in varying)

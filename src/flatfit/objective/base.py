@@ -57,6 +57,10 @@ class Objective:
         """Whether its form proves that every local maximum is global."""
         return False
 
+    def has_kinks(self) -> bool:
+        """Whether its form has an absolute value, a maximum or a join of pieces, at which Newton's steps can zigzag."""
+        return False
+
     def approach(self, box: Box, start: Array, given: Array, groups: list[Array]) -> tuple[Array, Array]:
         """A better start, if it has its own way to one, and the coordinates that then need no search."""
         return start, given

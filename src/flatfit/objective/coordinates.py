@@ -122,6 +122,16 @@ class Coordinates:
                 chosen[parameter.elements] |= self.own[parameter.elements] < 0
         return [label for label, is_chosen in zip(self.labels, chosen, strict=True) if is_chosen]
 
+    def all_but_largest(self, elements: Sequence[int], flat: Array) -> Array:
+        """`elements`, and the others of their vectors but the largest, which can make up a sum without reaching 0."""
+        chosen = np.isin(np.arange(flat.size), elements)
+        for parameter in self.parameters:
+            if parameter.shape and chosen[parameter.elements].any() and (self.own[parameter.elements] < 0).all():
+                rows = parameter.elements.reshape(-1, parameter.shape[-1])
+                largest = np.where(chosen[rows], -np.inf, flat[rows]).argmax(axis=1, keepdims=True)
+                chosen[rows] |= np.arange(rows.shape[1]) != largest
+        return np.flatnonzero(chosen)
+
     def to_model(self, x: Array) -> Array:
         """The flat model values of each row of coordinates."""
         return x

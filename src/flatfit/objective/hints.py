@@ -55,10 +55,19 @@ def _between(data: Array) -> Array:
     return (values[1:] + values[:-1]) / 2
 
 
+def _column(node: Node) -> Array | None:
+    """The column of data that a factor is, up to a shift."""
+    known = [arg for arg in node.args if arg.value is not None]
+    if node.op is P.mul and len(known) == 1 and (scale := np.unique(_sample(known[0]))).size == 1:
+        inner = _column(node.args[node.args[0] is known[0]])
+        return None if inner is None else inner * scale
+    data = known[0] if node.op in (P.add, P.sub) and known else node
+    return column if data.value is not None and np.unique(column := _sample(data)).size > 1 else None
+
+
 def _swings(times: Array) -> Array:
-    """Typical sizes of a frequency times `times`, in steps that resolve each peak, up to the sampling limit."""
-    count = min(4 * np.unique(times).size, _MOST_VALUES)
-    return np.asarray(np.arange(1, count + 1) * 0.25 * np.sqrt(np.mean(np.square(times))) / times.std())
+    """Angular frequencies in steps that resolve each peak, up to about the limit that the sampling sets."""
+    return np.asarray(np.arange(1, min(4 * np.unique(times).size, _MOST_VALUES) + 1) * 0.25 / times.std())
 
 
 def _follow(start: Node, users: dict[Node, list[Node]], means: set[Node]) -> Hint:
@@ -66,8 +75,8 @@ def _follow(start: Node, users: dict[Node, list[Node]], means: set[Node]) -> Hin
     sizes: list[float] = []
     grid: list[float] = []
     turn, is_linear = 0.0, _is_linear(start, users, means)
-    # Each is about factor * parameter ** exponent. The last is the column of data in that factor, if there is one.
-    pending: list[tuple[Node, float, float, Node | None]] = [(start, 1.0, 1.0, None)]
+    # Each is about factor * parameter ** exponent. The last is the column of data in that factor, over its size.
+    pending: list[tuple[Node, float, float, Array | None]] = [(start, 1.0, 1.0, None)]
     seen, past_mean = {start}, {start} & means
 
     def solved(value: Array, factor: float, exponent: float) -> list[float]:
@@ -100,14 +109,14 @@ def _follow(start: Node, users: dict[Node, list[Node]], means: set[Node]) -> Hin
                 sizes += solved(np.ones(1), abs(factor), exponent)
                 onward = None
                 if op in (P.sin, P.cos) and column is not None:
-                    grid = solved(_swings(_sample(column)), abs(factor), exponent)
+                    grid = solved(_swings(column), abs(factor), exponent)
                 elif op in (P.sin, P.cos) and exponent == 1:
                     turn = 2 * np.pi / abs(factor)
             if onward and user not in seen and user.kind == Kind.REAL and 1e-100 < abs(onward[0]) < 1e100:
                 seen.add(user)
                 past_mean |= {user} if node in past_mean or user in means else set()
-                scales = op in (P.mul, P.div) and other.value is not None and np.unique(_sample(other)).size > 1
-                pending.append((user, *onward, other if scales else column))
+                times = _column(other) if op is P.mul or (op is P.div and user.args[1] is node) else None
+                pending.append((user, *onward, column if times is None else times / _size(other)))
     kept = [tuple(dict.fromkeys(float(x) for x in found if 0 < abs(x) < np.inf)) for found in (places, sizes, grid)]
     return Hint(kept[0], kept[1], kept[2], turn, is_linear)
 

@@ -121,6 +121,10 @@ class Programs:
         )
 
     @cached_property
+    def has_kinks(self) -> bool:
+        return variants.has_kinks(self.total, self.theta)
+
+    @cached_property
     def thinned(self) -> Objective | None:
         worth = not self.data and self.derivatives.work > 4e6 and self.structure is DENSE
         total = variants.thinned(total_of(self.terms), self.theta) if worth else None
@@ -208,6 +212,9 @@ class StagedObjective(Objective):
     def has_one_maximum(self) -> bool:
         return self.programs.has_one_maximum
 
+    def has_kinks(self) -> bool:
+        return self.programs.has_kinks
+
     def thinned(self) -> Objective | None:
         return self.programs.thinned
 
@@ -240,7 +247,7 @@ class StagedObjective(Objective):
 
 class _Smoothing(Smoothing):
     def __init__(self, objective: StagedObjective) -> None:
-        self.objective = objective
+        self.objective, objective.programs.has_kinks = objective, False
 
     def __call__(self, softness: float) -> Objective:
         return self.objective.with_data([np.array([softness])])

@@ -76,6 +76,14 @@ def _as_absolute(node: Node) -> tuple[Node, Node, P.Operand] | None:
     return None
 
 
+def has_kinks(total: Node, theta: Node) -> bool:
+    varying = set(P.dependents([total], [theta]))
+    return any(
+        node.op in (P.absolute, P.maximum, P.minimum) or (node.op is P.where and varying.issuperset(node.args))
+        for node in varying
+    )
+
+
 def smoothed(total: Node, theta: Node, x: Array, softness: Node, rounds: bool) -> Node | None:
     """`total` with a logarithmic barrier before its walls and, if `rounds`, its kinks rounded. None for neither."""
     nodes = P.dependents([total], [theta])

@@ -14,6 +14,7 @@ from flatfit.solver import errors, kinks, probes
 from flatfit.solver.budget import affordable
 from flatfit.solver.flatness import Flatness, flatness_of
 from flatfit.solver.newton import Solution, Status, climb
+from flatfit.solver.runaway import runaway
 
 Cause = Literal["on_end", "ridge", "pole", "asymptote", "corner", "no_curvature", "twin", "rounding", "unfinished"]
 MOST_STEPS = 2000
@@ -157,13 +158,28 @@ def _if_divergent(objective: Objective, box: Box, end: Solution) -> Maximum | No
     )
 
 
+def _if_runaway(objective: Objective, box: Box, end: Solution, noise: float) -> Maximum | None:
+    if noise < 1e-6 or (found := runaway(objective, box, end, noise)) is None:
+        return None
+    limit = np.where(found.which, np.copysign(np.inf, end.x[0]), found.point.x[0])
+    if found.diverges:
+        return _without_maximum(box, end, "asymptote", found.which, limit)
+    point = found.point
+    point.moving[0] |= found.which
+    flat = flatness_of(objective.structure, point.curvature[0], point.moving[0])
+    return _irregular(box, point, flat, limit, asymptote=found.which)
+
+
 def _if_narrow(objective: Objective, box: Box, end: Solution, noise: float) -> Maximum | None:
     """A maximum that only rounding keeps the solver from settling on."""
     curvature, moving = end.curvature[0], end.moving[0]
     if not moving.any() or objective.structure is not DENSE:
         return None
     values, axes = errors.principal_axes(curvature, moving)
-    if values[0] < 1e2 / errors.ILL_CONDITIONED and (better := errors.whitened(objective, box, end)) is not None:
+    if (
+        -1e-3 < values[0] < 1e2 / errors.ILL_CONDITIONED
+        and (better := errors.whitened(objective, box, end)) is not None
+    ):
         return _maximum(box, end, *better[:2], errors.without(better[2], box.free & ~moving))
     if noise > 1e-6 and values[0] > 1e-13 and np.sum(np.square(end.gradient[0] @ axes) / values) < 100 * noise:
         covariance = errors.covariances(curvature[None], box.free, end.moving)[0]
@@ -180,7 +196,7 @@ def _verdict(objective: Objective, box: Box, end: Solution) -> Maximum | Array:
     if end.status[0] != Status.IRREGULAR and (found := _if_divergent(objective, box, end)) is not None:
         return found
     noise = probes.noise_of(objective, box, end)
-    if (found := _if_narrow(objective, box, end, noise)) is not None:
+    if (found := _if_runaway(objective, box, end, noise) or _if_narrow(objective, box, end, noise)) is not None:
         return found
     flat = flatness_of(objective.structure, end.curvature[0], end.moving[0])
     if end.status[0] == Status.IRREGULAR and (higher := probes.way_up(objective, box, end, flat, noise)) is not None:

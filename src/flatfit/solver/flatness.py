@@ -58,8 +58,8 @@ class Flatness:
 class _SparseFlatness(Flatness):
     """From two sparse factorisations, with the diagonal raised by the shares `e` and `2 e`.
 
-    Along an eigenvector their inverses are `1 / (v + e)` and `1 / (v + 2 e)`. Twice the second less the first is `1 / v`
-    where `v` is well above `e`, and 0 where it is 0. Their difference does the opposite.
+    Along an eigenvector their inverses are `1 / (v + e)` and `1 / (v + 2 e)`. Twice the second less the first is
+    `1 / v` where `v` is well above `e`, and 0 where it is 0. Their difference does the opposite.
     """
 
     @cached_property

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 lazy from scipy.optimize import minimize
 
-from flatfit.objective.base import Array, Box, Objective
+from flatfit.objective.base import Array, Box, Objective, Smoothing
 from flatfit.solver.flatness import flatness_of
 from flatfit.solver.newton import Solution, Status, climb
 
@@ -26,12 +27,20 @@ class Corner:
 
 
 def _by_smoothing(objective: Objective, box: Box, end: Solution, noise: float, rounds: bool) -> Corner | None:
-    """Follows the maxima of ever less smoothed objectives. Curvature that grows as they sharpen marks the corner."""
     if (smoothing := objective.smoothed(end.x[0], rounds)) is None:
         return None
+    # The softest objectives can lead away to a lower maximum.
+    tries = (_followed(objective, smoothing, box, end, noise, _SOFTNESS[first:]) for first in (0, 2))
+    return next(filter(None, tries), None)
+
+
+def _followed(
+    objective: Objective, smoothing: Smoothing, box: Box, end: Solution, noise: float, ladder: Sequence[float]
+) -> Corner | None:
+    """Follows the maxima of ever less smoothed objectives. Curvature that grows as they sharpen marks the corner."""
     ends = []
-    x = _off_the_wall(smoothing(_SOFTNESS[0]), box, end)
-    for softness in _SOFTNESS:
+    x = _off_the_wall(smoothing(ladder[0]), box, end)
+    for softness in ladder:
         found = climb(smoothing(softness), x[None], box, tolerance=max(1e-6, 0.1 * softness**0.5), most_steps=100)
         if found.status[0] not in (Status.CONVERGED, Status.IRREGULAR):
             break  # as near as rounding allows

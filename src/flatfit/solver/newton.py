@@ -26,6 +26,8 @@ _SETTLED = 0.05
 #: A decrement that rounding noise may leave, if steps can no longer reduce it.
 _NOISY_DECREMENT = 1e-3
 _MOST_STRETCHES = 12
+#: A lane that gains little of what is promised, over this many steps, zigzags across a kink.
+_ZIGZAG = 8
 _FOUR_DIGITS, _DEAR = 4e-4, 1e6
 
 
@@ -105,6 +107,8 @@ class _Lanes:
         #: The share of its distance to an end that a coordinate keeps in one step. It falls as steps press on.
         self.margin = np.full(x.shape, 0.1)
         self.radius = np.full(count, np.inf)
+        #: The value some steps ago.
+        self.earlier = np.full(count, -np.inf)
         self.pivots = np.full(x.shape, np.nan)
         #: The decrement before the last accepted step, and how much the pivots changed across that step.
         self.before, self.drift = np.full((2, count), np.inf)
@@ -330,6 +334,9 @@ def climb(
             if len(x) == 1 and (not steps or state.moved[0]):
                 result.path.append((state.x[0].copy(), float(state.value[0])))
             plan = method.plan(state)
+            if steps % _ZIGZAG == 0 and steps > _ZIGZAG and objective.has_kinks():
+                state.stuck |= (state.value - state.earlier < 0.02 * plan.decrement**2) & (state.stumbles > steps / 3)
+                state.earlier = state.value.copy()
             status = method.status(state, plan)
             if steps == most_steps:
                 status[status < 0] = Status.OUT_OF_STEPS

@@ -39,7 +39,8 @@ def _along(candidates: Candidates, x: Array, index: int, grid: Array) -> Array:
         column = points[2 * turn + 1 :: 2 * len(others), other]
         column[:] = rng.choice(candidates.options[other], column.size) * 10 ** rng.uniform(-1.5, 0, column.size)
     for phase in (at for at in candidates.free.tolist() if hints[at].turn):
-        points[:, phase] = hints[phase].turn * rng.uniform(-0.5, 0.5, len(points))
+        origins = hints[phase].grid or hints[phase].turn * np.linspace(-0.5, 0.5, 16)
+        points[:, phase] = rng.choice(origins, len(points))
     points[:, index] = np.repeat(grid, 2)
     points = _with_best_amplitudes(candidates, np.where(box.contains(points), points, x))
     values, peaks = candidates.values(points), []
