@@ -374,3 +374,111 @@ def test_an_empty_bin_whose_mean_is_driven_to_zero():
     fit = fitted({"a": "reals", "b": "reals"}, "Poisson.(a .+ b .* x)", y, x=x, start={"a": 5.0, "b": 0.0})
     assert verdict(fit) == {"not_smooth": {"a", "b"}}
     np.testing.assert_allclose([fit.values["a"], fit.values["b"]], [8, -8 / 3], rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("law", "observed"),
+    [("Normal.(a .+ b .* x, 1.0)", [1.0, 2.0, 3.0, 4.0]), ("Bernoulli.(invlogit.(a .+ b .* x))", [1, 0, 1, 0])],
+)
+def test_an_infinite_predictor_names_its_row(law, observed):
+    with pytest.raises(flatfit.FitError, match=r"`y` \(<flatppl>, line 6\) in row 3: .* data that hold inf"):
+        fitted(dict.fromkeys("ab", "reals"), law, observed, x=[1.0, 2.0, np.inf, 4.0])
+
+
+# Powers of zero
+
+
+@pytest.mark.parametrize(
+    ("text", "curve"),
+    [
+        ("a .* x .^ b", lambda x, a, b: a * x**b),
+        ("5 ./ (1 .+ (x ./ a) .^ b)", lambda x, a, b: 5 / (1 + (x / a) ** b)),
+        ("5 ./ (1 .+ (a ./ x) .^ b)", lambda x, a, b: 5 * x**b / (a**b + x**b)),
+        ("a .+ sqrt.(b .* x)", lambda x, a, b: a + np.sqrt(b * x)),
+        ("b .* max.(x .- a, 0.0) .^ 1.5", lambda x, a, b: b * np.maximum(x - a, 0) ** 1.5),
+    ],
+)
+def test_a_power_whose_base_is_zero_in_some_rows(text, curve):
+    x = np.arange(12.0)
+    y = curve(x, 2.5, 0.8) + 0.05 * np.random.default_rng(20).normal(size=12)
+    fit = fitted(dict.fromkeys("ab", "posreals"), f"Normal.({text}, 0.05)", y, x=x)
+    want, covariance = optimize.curve_fit(curve, x, y, [2.5, 0.8], sigma=np.full(12, 0.05), absolute_sigma=True)
+    assert verdict(fit) == {}
+    np.testing.assert_allclose(values(fit), want, rtol=1e-5)
+    np.testing.assert_allclose(list(fit.errors.values()), np.sqrt(covariance.diagonal()), rtol=0.05)
+
+
+# Many maxima along one coordinate
+
+
+def test_a_period_without_bounds_from_julian_dates():
+    x = 2459000 + np.sort(np.random.default_rng(21).uniform(0, 60, 70))
+    y = 50 * np.sin(2 * np.pi * (x - 2459001) / 4.23) + 8 * np.random.default_rng(22).normal(size=70)
+    parameters = {"a": "posreals", "period": "posreals", "t": "reals"}
+    fit = fitted(parameters, "Normal.(a .* sin.(2 * pi .* (x .- t) ./ period), 8.0)", y, x=x)
+    want = best(lambda p: np.sum((y - p[0] * np.sin(2 * np.pi * (x - 2459000 - p[2]) / p[1])) ** 2), [50, 4.23, 1])
+    np.testing.assert_allclose(values(fit)[:2], want[:2], rtol=1e-6)
+
+
+def test_a_phase_has_twins():
+    x = np.sort(np.random.default_rng(23).uniform(0, 100, 80))
+    y = 2 * np.sin(1.37 * x + 0.5) + 0.5 * np.random.default_rng(24).normal(size=80)
+    fit = fitted({"a": "posreals", "w": "posreals", "ph": "reals"}, "Normal.(a .* sin.(w .* x .+ ph), 0.5)", y, x=x)
+    want = best(lambda p: np.sum((y - p[0] * np.sin(p[1] * x + p[2])) ** 2), [2, 1.37, 0.5])
+    assert verdict(fit) == {"multimodal": {"ph"}}
+    np.testing.assert_allclose(values(fit)[:2], want[:2], rtol=1e-6)
+
+
+def test_a_weak_change_point_among_a_thousand():
+    x = np.arange(1000.0)
+    y = 0.6 * (x > 713) + np.random.default_rng(25).normal(size=1000)
+    fit = fitted(dict.fromkeys("abk", "reals"), "Normal.(ifelse.(x .< k, a, b), 1.0)", y, x=x)
+    split = min(range(1, 1000), key=lambda k: k * y[:k].var() + (1000 - k) * y[k:].var())
+    assert verdict(fit) == {"not_smooth": {"k"}} and split - 1 < fit.values["k"] <= split
+
+
+def test_a_narrow_dip_in_a_wide_band():
+    u = np.linspace(0, 100, 300)
+    y = 20 - 4 / (1 + ((u - 26) / 0.8) ** 2) + 0.3 * np.random.default_rng(26).normal(size=300)
+    parameters = {"c": "reals", "a": "reals", "m": "reals", "g": "posreals"}
+    fit = fitted(parameters, "Normal.(c .+ a ./ (1 .+ ((x .- m) ./ g) .^ 2), 0.3)", y, x=9.19e9 + 1e5 * u)
+    want = best(lambda p: np.sum((y - p[0] - p[1] / (1 + ((u - p[2]) / p[3]) ** 2)) ** 2), [20, -4, 26, 0.8])
+    assert verdict(fit) == {}
+    np.testing.assert_allclose((values(fit) - [0, 0, 9.19e9, 0]) / [1, 1, 1e5, 1e5], want, rtol=1e-5)
+
+
+# Limits at infinity that rounding hides
+
+
+@pytest.mark.parametrize("law", ["Gamma", "Beta"])
+def test_identical_observations_under_a_shape(law):
+    fit = fitted(dict.fromkeys("ab", "posreals"), f"iid({law}(a, b), n)", [0.3] * 5)
+    assert verdict(fit) == {"unbounded": {"a", "b"}} and fit.logdensity == np.inf
+
+
+def test_a_lomax_at_its_exponential_limit():
+    y = np.random.default_rng(27).gamma(1.6, 1, 60)
+    fit = fitted(dict.fromkeys("as", "posreals"), "iid(locscale(Pareto(a, s), -s, 1.0), n)", y)
+    assert verdict(fit) == {"unbounded": {"a", "s"}}
+    assert fit.logdensity == pytest.approx(stats.expon.logpdf(y, 0, y.mean()).sum(), abs=1e-2)
+
+
+# Intervals
+
+
+def test_an_interval_stays_open_where_the_density_overflows():
+    law = "Bernoulli.(1 .- exp.(-exp.(a .+ b .* x)))"
+    fit = fitted(dict.fromkeys("ab", "reals"), law, [0, 1, 0, 1, 1], x=[0.0, 0.0, 0.0, 1.0, 1.0])
+    assert verdict(fit) == {"unbounded": {"b"}} and fit.interval("b").high == np.inf
+
+
+def test_the_interval_of_an_empty_category_when_the_last_is_empty_too():
+    fit = fitted({"p": "stdsimplex(6)"}, "iid(Categorical(p), n)", [2, 2, 5, 2, 5, 3])
+    assert fit.interval("p[1]").high == pytest.approx(1 - np.exp(-stats.chi2.ppf(0.95, 1) / 12), rel=1e-5)
+
+
+def test_a_cusp_ends_the_climb_early():
+    y = stats.gennorm.rvs(0.7, 5, 2, 30, random_state=28)
+    fit = fitted({"m": "reals", "s": "posreals"}, "iid(GeneralizedNormal(m, s, 0.7), n)", y)
+    assert fit.values["m"] == pytest.approx(min(y, key=lambda m: np.sum(abs(y - m) ** 0.7)), rel=1e-6)
+    assert verdict(fit) == {"not_smooth": {"m"}} and len(fit._maximum.path) < 100

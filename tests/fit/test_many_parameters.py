@@ -48,3 +48,39 @@ def test_ten_thousand_parameters_need_no_square_matrix():
     assert fit.values["b"] == pytest.approx(np.sum((x - x.mean(0)) * y) / spread)
     assert interval.high - fit.values["b"] == pytest.approx(spread**-0.5, rel=1e-4)
     np.testing.assert_allclose(fit.errors["level"], np.sqrt(1 / 4 + x.mean(0) ** 2 / spread))
+
+
+@pytest.mark.filterwarnings("ignore::flatfit.FitWarning")
+@pytest.mark.parametrize("intercept", ["0.0", "elementof(reals)"])
+def test_groups_without_counts_and_a_redundant_intercept(intercept, monkeypatch):
+    count, rng = 2000, np.random.default_rng(4)
+    group, x = np.arange(2 * count) % count, np.repeat([0.0, 1.0], count)
+    y = rng.poisson(4 * np.exp(0.3 * x)) * ~np.isin(group, [3, 77])
+    model = flatppl.flatppl(f"""
+    group = {(group + 1).tolist()}; x = {x.tolist()}; y = {y.tolist()}
+    level = elementof(cartpow(reals, {count})); b = elementof(reals); a = {intercept}
+    L = likelihoodof(functionof(Poisson.(exp.(a .+ level[group] .+ b .* x))), y)""")
+    monkeypatch.setattr(np.linalg, "eigh", lambda matrix: pytest.fail("a dense decomposition"))
+    fit = flatfit.fit(model)
+    found = {problem.kind: set(problem.parameters) for problem in fit.problems}
+    empty = {f"level[{k + 1}]" for k in np.flatnonzero(np.bincount(group, y) == 0)}
+    ridge = {} if intercept == "0.0" else {"not_identified": set(fit.names) - empty - {"b"}}
+    assert found == {"unbounded": empty, **ridge} and fit.values["level"][3] == -np.inf
+    before, after = y.reshape(2, -1).sum(axis=1)
+    assert fit.values["b"] == pytest.approx(np.log(after / before))
+    assert fit.errors["b"] == pytest.approx(np.sqrt(1 / before + 1 / after), rel=1e-5)
+
+
+@pytest.mark.filterwarnings("ignore::flatfit.FitWarning")
+def test_the_search_of_a_funnel_is_bounded(monkeypatch):
+    model = flatppl.flatppl(f"""
+    mu ~ Normal(0, 5); tau ~ Exponential(0.5); theta ~ iid(Normal(mu, tau), 200); y ~ Normal.(theta, 2.0)
+    L = likelihoodof(kernelof(y, mu, tau, theta), {np.random.default_rng(5).normal(0, 2.2, 200).tolist()})
+    posterior = bayesupdate(L, lawof(record(mu = mu, tau = tau, theta = theta)))""")
+    points, derivatives = [], staged.StagedObjective.derivatives
+    monkeypatch.setattr(
+        staged.StagedObjective, "derivatives", lambda *args: points.append(len(args[1])) or derivatives(*args)
+    )
+    fit = flatfit.fit(model, search=True)
+    assert [(problem.kind, problem.parameters) for problem in fit.problems] == [("unbounded", ("tau",))]
+    assert sum(points) < 600

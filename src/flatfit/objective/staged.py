@@ -11,6 +11,7 @@ import numpy as np
 from flatfit.objective import analysis, faults, hints, variants
 from flatfit.objective.base import Array, Derivatives, Hint, Objective, Smoothing
 from flatfit.objective.batched import Batched
+from flatfit.objective.powers import with_finite_slopes
 from flatfit.objective.structure import DENSE, Structure
 from flatppl import program as P
 from flatppl.executors.numpy_executor import Backend
@@ -47,7 +48,7 @@ class Programs:
     """The programs of one density, each built when first needed. They read `theta`, then the variables `data`."""
 
     def __init__(self, theta: Node, terms: Sequence[Term], data: Sequence[Node], backend: Backend) -> None:
-        self.theta, self.terms, self.data, self.backend = theta, list(terms), list(data), backend
+        self.theta, self.terms, self.data, self.backend = theta, with_finite_slopes(terms), list(data), backend
 
     @cached_property
     def total(self) -> Node:

@@ -78,8 +78,14 @@ def _as_absolute(node: Node) -> tuple[Node, Node, P.Operand] | None:
 
 def has_kinks(total: Node, theta: Node) -> bool:
     varying = set(P.dependents([total], [theta]))
+
+    def is_join(condition: Node, *branches: Node) -> bool:
+        """Of two formulas, or of two factors such as signs. A check of validity has one of each, or NaN."""
+        are_factors = all(branch.value is not None and np.isfinite(branch.value).all() for branch in branches)
+        return condition in varying and (are_factors or varying.issuperset(branches))
+
     return any(
-        node.op in (P.absolute, P.maximum, P.minimum) or (node.op is P.where and varying.issuperset(node.args))
+        node.op in (P.absolute, P.maximum, P.minimum) or (node.op is P.where and is_join(*node.args))
         for node in varying
     )
 
