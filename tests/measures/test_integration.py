@@ -5,6 +5,7 @@
 import math
 
 import jax
+import mpmath as mp
 import numpy as np
 import pytest
 from helpers import evaluate
@@ -13,6 +14,8 @@ from scipy import integrate, special, stats
 import flatppl
 from flatppl import CompilationError, Integration
 from flatppl import program as P
+from flatppl.api.module import evaluator_of, graph_of
+from flatppl.measures.base import Lowering
 from flatppl.program import adaptive
 from flatppl.program.hessian import derivatives
 from flatppl.program.interpreter import Interpreter
@@ -130,6 +133,78 @@ def test_an_integral_has_derivatives_without_jax():
         results = Interpreter([p], [value, gradient, hessian.dense()]).run(np.array([2.0, 3.0]))
     for result, expected in zip(results, (-6 - math.log(2), [-3.5, -2], [[0.25, -1], [-1, 0]]), strict=True):
         np.testing.assert_allclose(result, expected, atol=1e-8)
+
+
+def jet(model, a):
+    """The value of `out` and its first two derivatives by `a`."""
+    module = flatppl.flatppl(f"p = elementof(cartpow(reals, 1)); a = p[1]; {model}")
+    evaluator, bindings = evaluator_of(module), graph_of(module).bindings
+    with Lowering(TIGHT).applied():
+        p, value = (evaluator(bindings[name]).node for name in ("p", "out"))
+    gradient, hessian = derivatives(value, p)
+    with np.errstate(all="ignore"):
+        return [result.item() for result in Interpreter([p], [value, gradient, hessian.dense()]).run(np.array([a]))]
+
+
+def below_lambert(a):
+    return 3 + 2 * mp.lambertw(a)
+
+
+def two_cells(a):
+    """Each `y` has mean 1 where its `z^3 + z` is below `a` times its factor, and mean 0 above."""
+    first, second = (mp.ncdf(mp.findroot(lambda z, k=k: z**3 + z - k * a, 1)) for k in (1, 2))
+    low, high = mp.npdf(0), mp.npdf(1)
+    return (first * high**2 + (second - first) * high * low + (1 - second) * low**2) * (
+        first * low + (1 - first) * high
+    )
+
+
+def mass_of(weight, ends):
+    return f"out = totalmass(weighted((x, c) -> {weight}, Lebesgue(interval({ends})), a))"
+
+
+MOVING_JUMPS = [
+    (mass_of("ifelse(x * exp(x) < c, 3, 1)", "0, 3"), below_lambert),
+    (mass_of("ifelse(x^2 + x < c, exp(-x), 0)", "-inf, inf"), lambda a: 2 * mp.exp(0.5) * mp.sinh(mp.sqrt(a + 0.25))),
+    (mass_of("ifelse(x < c * x^2, exp(-x), 0)", "0, inf"), lambda a: mp.exp(-1 / a)),
+    (mass_of("ifelse(x^6 < c, 2, 1)", "-2, 2"), lambda a: 4 + 2 * mp.root(a, 6)),
+    (mass_of("floor(c * x)", "0, 3"), lambda a: 9 - 6 / a),
+    ("out = totalmass(weighted((v, c) -> ifelse(v[1] * exp(v[1]) < c, 3, 1), Lebesgue(cartprod(interval(0, 3), unitinterval)), a))", below_lambert),
+    ("z ~ iid(Normal(0, 1), 2); u = z[[1, 2, 1]]; y ~ Normal.(ifelse.(u .^ 3 + u .< a * [1, 1, 2], 1, 0), 1); out = densityof(lawof(y), [0, 1, 0])", two_cells),
+]  # fmt: skip
+
+
+@pytest.mark.parametrize(("model", "exact"), MOVING_JUMPS)
+def test_a_jump_that_moves_has_its_boundary_term(model, exact):
+    np.testing.assert_allclose(jet(model, 1.3), [float(x) for x in mp.diffs(exact, 1.3, 2)], rtol=1e-7)
+
+
+def test_jax_follows_a_moving_jump_in_single_precision():
+    function = compiled(
+        "totalmass(weighted((x, c) -> ifelse(x * exp(x) < c, 3, 1), Lebesgue(interval(0, b)), a))",
+        integration=Integration(),
+    )
+    np.testing.assert_allclose(jax.jit(jax.grad(function))(np.float32([math.e, 3])), [1 / math.e, 1], rtol=1e-4)
+
+
+def test_too_many_moving_jumps_leave_the_value_but_no_derivative():
+    model = (
+        "t ~ Exponential(1); y ~ iid(Uniform(interval(0, a * t)), 40); out = densityof(lawof(y), linspace(0.1, 2, 40))"
+    )
+    value, slope, _ = jet(model, 1.3)
+    assert value == pytest.approx(special.expn(40, 2 / 1.3) / 1.3 / 2**39, rel=1e-7, abs=0)
+    assert math.isnan(slope)
+
+
+def test_many_moving_joins_of_a_smooth_density_keep_their_derivative():
+    model = """hep = standard_module("particle-physics", "0.1"); t ~ Normal(0, 1); y ~ iid(hep.CrystalBall(t, a, 1, 3), 40)
+        out = logdensityof(lawof(y), linspace(-2, 2, 40))"""
+    y, t = np.linspace(-2, 2, 40)[:, None], np.linspace(-3, 4, 5001)
+    above, below = (
+        special.logsumexp(stats.norm.logpdf(t) + stats.crystalball.logpdf(y, 1, 3, t, a).sum(0))
+        for a in (1.3001, 1.2999)
+    )
+    assert jet(model, 1.3)[1] == pytest.approx((above - below) / 2e-4, rel=1e-6)
 
 
 def test_an_empty_bin_forbids_counts():

@@ -7,6 +7,7 @@ import mpmath as mp
 import numpy as np
 import pyhf
 import pytest
+from helpers import evaluate
 from scipy import integrate, linalg, special, stats
 from standard_modules import Lowered, assert_jets, exact_jets, value
 
@@ -193,6 +194,39 @@ def test_a_window_of_a_crystal_ball_has_exact_derivatives():
     window = "normalize(truncate(m.CrystalBall(t[1], t[2], t[3], t[4]), interval(0, 3)))"
     points = [(1.4, 0.5, 1.5, 3), (1.2, 1, 2, 5), (9, 1, 1, 2)]
     assert_jets(Lowered(MODULE, f"logdensityof({window}, 1)", 4).numpy_jets(points), exact_jets(wanted, points))
+
+
+@pytest.mark.parametrize("width", [1e-14, 1e-6, 0.02, 1, 300])
+@pytest.mark.parametrize("x", [0, 0.3, 4, 8, 12, 1e3, 1e12])
+def test_voigt_tails(x, width):
+    def cauchy_tail(z):
+        return mp.npdf(z) * mp.atan2(width / 2, x - z) / mp.pi
+
+    near = [x + side * width * 10.0**k for side in (-1, 1) for k in range(0, 15, 2)]
+    with mp.workdps(20):
+        tail = (
+            float(
+                mp.quad(
+                    lambda z: cauchy_tail(z) * 1e25,
+                    sorted({-14, -5, 0, 5, 14, *(z for z in [x, *near] if abs(z) < 14)}),
+                )
+            )
+            / 1e25
+        )
+    law = f"m.Voigtian(0, {width}, 1)"
+    masses = f"[totalmass(truncate({law}, interval({x}, inf))), builtin_touniform({law}, {-x})]"
+    np.testing.assert_allclose(evaluate(f'm = standard_module("{MODULE}", "0.1"); out = {masses}'), tail, rtol=1e-10)
+
+
+def test_a_truncated_voigtian_has_exact_derivatives():
+    z, weights = (list(map(mp.mpf, part)) for part in special.roots_hermitenorm(120))
+
+    def wanted(mean, width, sigma):
+        ends = [[mp.atan((end - mean - sigma * t) / (width / 2)) for t in z] for end in (1, 3)]
+        return mp.log((mp.fdot(ends[1], weights) - mp.fdot(ends[0], weights)) / mp.pi / mp.fsum(weights))
+
+    mass, points = "log(totalmass(truncate(m.Voigtian(t[1], t[2], t[3]), interval(1, 3))))", [(1, 2, 0.5), (4, 3, 0.7)]
+    assert_jets(Lowered(MODULE, mass, 3).numpy_jets(points), exact_jets(wanted, points))
 
 
 def voigt_cdf(x):

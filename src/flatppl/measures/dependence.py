@@ -77,6 +77,19 @@ def cells_read(summands: Sequence[Node], variable: Node, cells: np.ndarray) -> l
     return list(map(of, summands))
 
 
+def by_cell(variable: Node, node: Node) -> Node:
+    """The elements of `node` that read each element of `variable`, along a new last axis that is filled up with 0."""
+    if variable.size == 1:
+        return P.reshape(node, (*variable.shape, node.size))
+    owners = cells_read([node], variable, np.arange(variable.size).reshape(variable.shape))[0].ravel()
+    order = np.argsort(owners)[np.count_nonzero(owners < 0) :]
+    cells = owners[order]
+    ranks = np.arange(cells.size) - np.searchsorted(cells, cells)
+    table = np.full((variable.size, ranks.max(initial=0) + 1), node.size)
+    table[cells, ranks] = order
+    return P.take(P.concatenate([P.flatten(node), np.zeros(1)]), table.reshape(*variable.shape, -1))
+
+
 class Cellwise:
     """Summands of which each element belongs to one element of `variable`: by default, the only one that it reads."""
 

@@ -25,7 +25,7 @@ from flatppl.measures.base import (
     summed,
     without_latents,
 )
-from flatppl.measures.dependence import Cellwise, NoRule, polynomial
+from flatppl.measures.dependence import Cellwise, NoRule, by_cell, polynomial
 from flatppl.measures.enumeration import atoms_of, enumerated
 from flatppl.measures.fundamental import indicator, is_bounded
 from flatppl.measures.solving import array_sets
@@ -156,7 +156,14 @@ def _numerically(settings: Integration, latents: Sequence[Latent], terms: Sequen
         with suppress(NoRule):
             integrand, (box,) = settled(Cellwise(z, summands).totals()), boxes
             return adaptive.log_integral(
-                integrand, z, box.low, box.high, settings.rtol, settings.atol, settings.max_intervals
+                integrand,
+                z,
+                box.low,
+                box.high,
+                settings.rtol,
+                settings.atol,
+                settings.max_intervals,
+                partial(by_cell, z),
             )
     if sum(latent.variable.size for latent in latents) != 2 or not all(map(is_bounded, boxes)):
         raise NoRule

@@ -15,7 +15,8 @@ import numpy as np
 lazy from jax import lax
 
 from flatppl import program as P
-from flatppl.program.breaks import segment_edges
+from flatppl.program import moving_jumps
+from flatppl.program.breaks import segment_edges, solved_breaks
 from flatppl.program.node import Kind, Node
 
 
@@ -50,6 +51,9 @@ _SEGMENT, _LEFT, _RIGHT, _VALUE, _ERROR, _LOGS = range(6)
 _EMPTY_SLOT = np.array([0.0, 0.0, 1.0, *[-np.inf] * (2 + _NODES.size)])
 #: How many panels one step may split.
 _SPLITS = 4
+#: The points in each segment between which jumps are looked for.
+_GRID = 256
+type ByCell = Callable[[Node], Node]
 
 
 def _log_total(xp: Any, logs: Any) -> Any:
@@ -207,12 +211,42 @@ def _placed(edges: Node, segment: Node, place: Node) -> tuple[Node, Node, Node]:
     return point, slope, infinite & (distance > _FAR)
 
 
-def log_integral(log_integrand: Node, x: Node, low: Node, high: Node, rtol: float, atol: float, slots: int) -> Node:
+def _edges(log_integrand: Node, x: Node, low: Node, high: Node, slots: int, by_cell: ByCell) -> tuple[Node, Node]:
+    """The edges of the segments, and a zero whose derivatives are NaN if a jump moves without an edge."""
+    breaks, solved = solved_breaks(log_integrand, x, (low, high), max(0, slots // 4 - 1))
+    edges, nodes = segment_edges(x, low, high, breaks), P.dependents([log_integrand], [x])
+    # The jumps at the nodes of an inner integral are that integral's.
+    inner = P.dependents([log_integrand], [node for node in nodes if isinstance(node.op, NodeSearch)])
+    gaps = moving_jumps.gaps([node for node in nodes if node not in solved], x, set(inner))
+    if not gaps:
+        return edges, P.constant(0.0)
+    segment, step = np.divmod(np.arange((edges.shape[-1] - 1) * _GRID), _GRID)
+    places = np.clip(step / (_GRID - 1), 1e-3, 1 - 1e-3)
+    grid = _placed(edges, *(P.broadcast(row, (*x.shape, row.size)) for row in (segment, places)))[0]
+    # Empty segments lie at the lower end, where the integrand may have no value.
+    inside = grid > P.expand(P.take(edges, 0, -1))
+    grid = P.frozen(P.where(inside, grid, P.expand(P.smallest(P.where(inside, grid, P.INF), -1))))
+    gap = P.concatenate([by_cell(gap) for gap in gaps], -1)
+    jumps, lost = moving_jumps.located(log_integrand, x, gap, grid, P.frozen(edges), max(1, slots // 8))
+    return segment_edges(x, low, high, [jumps, *breaks]), lost
+
+
+def log_integral(
+    log_integrand: Node,
+    x: Node,
+    low: Node,
+    high: Node,
+    rtol: float,
+    atol: float,
+    slots: int,
+    by_cell: ByCell = P.flatten,
+) -> Node:
     """The log integral over `x` from `low` to `high`, with at most `slots` panels. NaN if they do not suffice.
 
-    For an array `x`, each element of `log_integrand` reads only its own element, and is one integral.
+    For an array `x`, each element of `log_integrand` reads only its own element, and is one integral. `by_cell`
+    then sorts the elements of a subexpression by the element of `x` that they read, along a new last axis.
     """
-    edges = segment_edges(log_integrand, x, low, high, max(0, slots // 4 - 1))
+    edges, lost = _edges(log_integrand, x, low, high, slots, by_cell)
 
     def at(edges: Node, segment: Node, place: Node) -> tuple[Node, Node]:
         points, slopes, far = _placed(edges, segment, place)
@@ -229,4 +263,5 @@ def log_integral(log_integrand: Node, x: Node, low: Node, high: Node, rtol: floa
         search, [P.frozen(arg) for arg in (occupied, *captured)], (*x.shape, 3, slots * _NODES.size), Kind.REAL
     )
     segment, place, weight = (P.take(P.frozen(nodes), row, -2) for row in range(3))
-    return P.where(P.equal(P.total(weight, -1), 0), -math.inf, P.logsumexp(at(edges, segment, place)[0], -1, weight))
+    total = P.logsumexp(at(edges, segment, place)[0], -1, weight)
+    return P.where(P.equal(P.total(weight, -1), 0), -math.inf, total) + lost

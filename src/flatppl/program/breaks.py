@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 
 from flatppl import program as P
 from flatppl.program.node import Kind, Node
@@ -42,18 +42,22 @@ def _roots(node: Node, level: Node, x: Node, inside: Collection[Node]) -> list[N
     elif op is P.div:
         levels = [level * other if first else other / level]
     elif op is P.power and first:
-        levels = [P.power(level, 1 / other)]
+        size = P.power(P.absolute(level), 1 / other)
+        levels = [size, -size]
     else:
         levels = [level] if isinstance(op, P.Broadcast | P.Reshape) and argument.size == 1 else []
     return [root for level in levels for root in _roots(argument, level, x, inside)]
 
 
-def _breaks(integrand: Node, x: Node, most: int) -> list[Node]:
-    """Arrays with one more axis than `x`: the jumps, then the kinks, then the centres of squares."""
+def solved_breaks(integrand: Node, x: Node, ends: Sequence[Node], most: int) -> tuple[list[Node], set[Node]]:
+    """At most `most` places along a new last axis, in one array or none, and the jumps that they account for.
+
+    Jumps come first, then kinks, then the centres of squares.
+    """
     inside = dict.fromkeys(P.dependents([integrand], [x]))
-    jumps: list[Node] = []
-    kinks: list[Node] = []
-    centres: list[Node] = []
+    jumps: dict[Node, list[Node]] = {}
+    kinks: dict[Node, list[Node]] = {}
+    centres: dict[Node, list[Node]] = {}
     zero = P.constant(0.0)
     for node in inside:
         if (node.shape != x.shape) if x.shape else (node.size > most):
@@ -61,23 +65,27 @@ def _breaks(integrand: Node, x: Node, most: int) -> list[Node]:
         if node.op in (P.less, P.less_equal, P.maximum, P.minimum):
             a, b = node.args if node.args[0] in inside else node.args[::-1]
             if b not in inside and a.kind == Kind.REAL:
-                (jumps if node.kind == Kind.BOOL else kinks).extend(_roots(a, b, x, inside))
+                (jumps if node.kind == Kind.BOOL else kinks)[node] = _roots(a, b, x, inside)
         elif node.op in (P.absolute, P.sign):
-            (kinks if node.op is P.absolute else jumps).extend(_roots(node.args[0], zero, x, inside))
+            (kinks if node.op is P.absolute else jumps)[node] = _roots(node.args[0], zero, x, inside)
         elif node.op is P.square and node.size <= 4 * x.size:
-            centres += map(P.frozen, _roots(node.args[0], zero, x, inside))
-    found = [root for root in dict.fromkeys([*jumps, *kinks, *centres]) if root.kind == Kind.REAL]
-    return [P.expand(P.broadcast(root, x.shape)) if x.shape else P.flatten(root) for root in found]
+            centres[node] = [P.frozen(root) for root in _roots(node.args[0], zero, x, inside)]
+    places: dict[Node, None] = {}
+    solved: set[Node] = set()
+    for node, roots in (jumps | kinks | centres).items():
+        for root in (root for root in roots if root.kind == Kind.REAL and root not in ends):
+            places[P.expand(P.broadcast(root, x.shape)) if x.shape else P.flatten(root)] = None
+            if sum(place.shape[-1] for place in places) > most:
+                return [P.section(P.concatenate(list(places), -1), 0, most, -1)] if most else [], solved
+        if roots:
+            solved.add(node)
+    return [P.concatenate(list(places), -1)] if places else [], solved
 
 
-def segment_edges(integrand: Node, x: Node, low: Node, high: Node, most: int) -> Node:
-    """`low`, at most `most` break points and `high`, sorted along a new last axis. No segment has two infinite ends."""
+def segment_edges(x: Node, low: Node, high: Node, breaks: Sequence[Node]) -> Node:
+    """`low`, the `breaks` and `high`, sorted along a new last axis. No segment has two infinite ends."""
     high = P.where(high < low, low, high)
-    ends = [P.expand(P.broadcast(end, x.shape)) for end in (low, high)]
-    inner = [root for root in _breaks(integrand, x, most) if root not in ends]
-    if inner:
-        inner = [P.concatenate(inner, -1)]
-        inner = [P.section(inner[0], 0, min(most, inner[0].shape[-1]), -1)]
+    ends, inner = [P.expand(P.broadcast(end, x.shape)) for end in (low, high)], list(breaks)
     if P.value_range(low)[0] == -P.INF and P.value_range(high)[1] == P.INF:
         inner.append(P.expand(P.where(P.isinf(low) & P.isinf(high), P.broadcast(0.0, x.shape), P.INF)))
     inner = [P.where((root > ends[0]) & (root < ends[1]), root, ends[0]) for root in inner]

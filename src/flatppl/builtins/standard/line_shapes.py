@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from flatppl import program as P
-from flatppl.measures.continuous import Tails, symmetric
+from flatppl.measures.continuous import Tails, folded, symmetric
 from flatppl.measures.family import POSITIVE, REAL, Family
 from flatppl.program import Node
 from flatppl.program.quadrature import CUTOFF, gauss_panels, weighted_sum
@@ -111,6 +111,23 @@ def _voigt_sum(t: Node, x: Node, y: Node, is_odd: Node) -> Node:
     return y / (P.square(x - t) + P.square(y))
 
 
+def _voigt_tail_rule(xp: Any, x: Any, y: Any) -> Any:
+    # The integrand bends twice, near `start` and near 1, and these may be any number of decades apart.
+    start = y / xp.hypot(xp.hypot(x, y), 1)
+    low = xp.log(start)
+    high = xp.maximum(low, -2)
+    near = [xp.minimum(low + length, high) for length in (0, 2.5, 6, 12)]
+    edges = [*near, xp.maximum(near[-1], high - 25), high, 0 * low + 0.5, 0 * low + 2.3]
+    (first_weights, first), (weights, logs) = gauss_panels(xp, [0 * start, start], 24), gauss_panels(xp, edges, 24)
+    return xp.concatenate([first_weights, weights * xp.exp(logs)], -1), xp.concatenate([first, xp.exp(logs)], -1)
+
+
+@weighted_sum(_voigt_tail_rule)
+def _voigt_tail(w: Node, x: Node, y: Node) -> Node:
+    """The mass above `x >= 0`. A Cauchy variate is a normal one over a half-normal `w`, so given `w` all is normal."""
+    return 2 * P.exp(P.normal_log_density(w)) * P.ndtr(-x * P.sin(P.atan(w / y)))
+
+
 class Voigtian(Family):
     parameters = {"mean": REAL, "width": POSITIVE, "sigma": POSITIVE}
 
@@ -121,12 +138,17 @@ class Voigtian(Family):
         After Matta and Reichel (1971). No terms cancel, however narrow either part is.
         """
         x, y = (point - mean) / (math.sqrt(2) * sigma), width / (math.sqrt(8) * sigma)
-        halves = P.rint(2 / _STEP * x)
+        halves = P.rint(P.frozen(2 / _STEP * x))
         phase, q = 2 * math.pi / _STEP * x - math.pi * halves, P.exp(-2 * math.pi / _STEP * y)
         waves = (P.cos(phase - 2 * x * y) + q * P.cos(2 * x * y)) / (1 + q * (2 * P.cos(phase) + q))
         residue = P.where(y < math.pi / _STEP, 2 * P.exp(P.square(y) - P.square(x)) * q * waves, 0.0)
         profile = _STEP / math.pi * _voigt_sum(x, y, halves - 2 * P.floor(halves / 2)) + residue
         return P.log(profile) - (P.log(sigma) + P.LOG_ROOT_2PI)
+
+    @staticmethod
+    def log_tails(x: Node, mean: Node, width: Node, sigma: Node) -> Tails:
+        tail = P.log(_voigt_tail(folded(x - mean) / sigma, width / (2 * sigma)))
+        return symmetric(x - mean, P.where(P.isinf(x), -math.inf, tail))
 
     @staticmethod
     def sample(key: Key, mean: Node, width: Node, sigma: Node) -> Node:
