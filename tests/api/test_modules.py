@@ -141,6 +141,14 @@ def test_dependencies():
         m.upstream("_twice")
 
 
+def test_the_graph_in_networkx():
+    m = flatppl("a = elementof(reals); _b = 2 * a; y ~ Normal(_b, 1); z = y + a; alone = 1")
+    graph = m.graph().to_networkx()
+    assert graph.is_directed() and set(graph.edges) == {("a", "y"), ("a", "z"), ("y", "z")}
+    assert dict(graph.nodes(data="kind")) == {"a": "parameter", "y": "draw", "z": "derived", "alone": "derived"}
+    assert graph.nodes["y"]["binding"] is m.y
+
+
 def test_constants():
     m = flatppl('r = (a = -1, b = fixed(2.5), c = [1, -inf], d = u, e = (f = "x")); s = (true, [[1], [2]]); u = 1 + 1')
     np.testing.assert_equal(

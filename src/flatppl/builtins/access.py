@@ -25,7 +25,6 @@ from flatppl.values.data import (
     elements,
     known_integer,
     length_of,
-    map_tensors,
     names_from,
     numbers,
     vector_of,
@@ -122,9 +121,8 @@ def _select(container: Value, selector: Value, origin: int) -> Value:
         return type(container)({name: container[name] for name in names_from(selector, "the selected names")})
     if isinstance(container, Table):
         keeps_rows = selector is ALL or (isinstance(selector, Tensor) and bool(selector.levels))
-        return map_tensors(
-            lambda column: _index_array(column, [selector], origin), container, None if keeps_rows else Record
-        )
+        columns = {name: _get(column, [selector], origin) for name, column in container.fields.items()}
+        return Table(columns) if keeps_rows else Record(columns)
     if isinstance(container, Items) and selector is ALL:
         return container
     if isinstance(container, Items) and isinstance(selector, Tensor) and selector.levels:

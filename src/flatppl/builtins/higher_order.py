@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable
-from dataclasses import fields, replace
+from collections.abc import Callable, Collection
+from dataclasses import replace
 
 import numpy as np
 
@@ -13,9 +13,9 @@ from flatppl import program as P
 from flatppl.builtins.registry import builtin
 from flatppl.errors import CompilationError, Unknown
 from flatppl.measures.base import Measure
-from flatppl.measures.maps import Annotated
+from flatppl.measures.maps import Annotated, vouch
 from flatppl.measures.products import Product
-from flatppl.program import Kind
+from flatppl.program import Kind, Node
 from flatppl.values.cells import Cells, broadcast_cells, is_collection
 from flatppl.values.data import (
     Fields,
@@ -23,9 +23,11 @@ from flatppl.values.data import (
     Record,
     Table,
     Tensor,
+    Tuple,
     Value,
     element,
     elements,
+    has_items,
     known,
     length_of,
     map_tensors,
@@ -48,27 +50,34 @@ def in_one_cell(
 ) -> tuple[Cells | None, Value, list[Value]]:
     """The grid that the operands and `others` span, and `f` of the operands and `others` in one cell."""
     cells, entered = broadcast_cells([*others, *args, *keywords.values()])
-    own = entered[len(others) :]
-    return (
-        cells,
-        f.call_mixed(own[: len(args)], dict(zip(keywords, own[len(args) :], strict=True))),
-        entered[: len(others)],
-    )
+    return cells, call_with(f, entered[len(others) :], keywords), entered[: len(others)]
 
 
-def _one_by_one(f: Function, args: Arguments, keywords: Keywords) -> Value | None:
-    """A broadcast along one axis, for cells that differ in shape or need their operands' values."""
-    operands = [*args, *keywords.values()]
+def call_with(f: Function, operands: Arguments, keywords: Collection[str]) -> Value:
+    """`f` of the operands, of which the last ones are the `keywords`."""
+    split = len(operands) - len(keywords)
+    return f.call_mixed(operands[:split], dict(zip(keywords, operands[split:], strict=True)))
+
+
+def one_by_one(operands: Arguments) -> list[list[Value]] | None:
+    """The operands in each cell of a broadcast along one axis, if it is short enough to write out."""
     sequences = [x for x in operands if isinstance(x, Items) or is_collection(x)]
     if any(isinstance(x, Tensor) and x.levels[0] > 1 for x in sequences):
         return None
     lengths = {length_of(x) for x in sequences} - {1}
     if len(lengths) > 1 or not 0 < (count := min(lengths, default=1)) <= _MOST_CELLS_UNROLLED:
         return None
-    results = []
-    for index in range(count):
-        own = [element(x, index % length_of(x)) if any(x is s for s in sequences) else x for x in operands]
-        results.append(f.call_mixed(own[: len(args)], dict(zip(keywords, own[len(args) :], strict=True))))
+    return [
+        [element(x, index % length_of(x)) if any(x is s for s in sequences) else x for x in operands]
+        for index in range(count)
+    ]
+
+
+def _unrolled(f: Function, args: Arguments, keywords: Keywords) -> Value | None:
+    """A broadcast whose cells differ in shape or need their operands' values."""
+    if (rows := one_by_one([*args, *keywords.values()])) is None:
+        return None
+    results = [call_with(f, row, keywords) for row in rows]
     if isinstance(first := results[0], Record):
         return Table(
             {name: vector_of([row[name] for row in results if isinstance(row, Record)]) for name in first.fields}
@@ -79,20 +88,25 @@ def _one_by_one(f: Function, args: Arguments, keywords: Keywords) -> Value | Non
 @builtin
 def broadcast(f: Function, /, *args: Value, **keywords: Value) -> Value:
     try:
-        if any(isinstance(operand, Items) for operand in (*args, *keywords.values())):
+        if any(has_items(operand) for operand in (*args, *keywords.values())):
             raise Unknown("a broadcast over a ragged vector must give values, along one axis")
         cells, result, _ = in_one_cell(f, args, keywords)
     except Unknown:
-        if (unrolled := _one_by_one(f, args, keywords)) is None:
+        if (unrolled := _unrolled(f, args, keywords)) is None:
             raise
         return unrolled
     if cells is None:
         return result
-    return Product(cells, result) if isinstance(result, Measure) else cells.lift(result)
+    if isinstance(result, Measure):
+        return Product(cells, result)
+    lifted = cells.lift(result)
+    if isinstance(f, Annotated) and args and isinstance(args[0], Tensor) and args[0].outer_shape == cells.shape:
+        vouch(lifted, args[0], *(Callback(broadcasted(g), args[1:], keywords) for g in (f.inverse, f.log_volume)))
+    return lifted
 
 
 @builtin
-def broadcasted(f: Function, /) -> Value:
+def broadcasted(f: Function, /) -> Function:
     return operation(f.name, lambda args, keywords: broadcast(f, *args, **keywords))
 
 
@@ -158,9 +172,16 @@ def filter_(pred: Function, data: Value, /, *extra: Value, **named: Value) -> Va
         data = Tensor(
             P.reshape(data.node, (math.prod(data.outer_shape), *data.node.shape[rank:])), (1, *data.levels[1:])
         )
+
+    def keeps(item: Value) -> Node:
+        return numbers(callback(item), "the result of the predicate", 0, Kind.BOOL)
+
     cells = Cells((length_of(data),))
-    keep = numbers(callback(cells.enter(data)), "the result of the predicate", 0, Kind.BOOL)
-    return select_rows(data, np.flatnonzero(known(cells.lift_nodes([keep])[0], "which elements `filter` keeps")))
+    if has_items(data):
+        kept = P.stack([keeps(item) for item in elements(data)])
+    else:
+        (kept,) = cells.lift_nodes([keeps(cells.enter(data))])
+    return select_rows(data, np.flatnonzero(known(kept, "which elements `filter` keeps")))
 
 
 @builtin
@@ -170,17 +191,38 @@ def fchain(first: Function, /, *later: Function) -> Value:
             raise CompilationError("`fchain` composes functions; for kernels use `kchain`")
         return result
 
-    def finish(result: Value) -> Value:
+    def finish(result: Value, extras: Arguments = ()) -> Value:
         for function in later:
-            result = function(deterministic(result))
+            # A step with further inputs gets the chain's further arguments, unless it can take the result apart.
+            splats = isinstance(result, Tuple) or (
+                isinstance(result, Fields) and set(result.fields) == set(function.inputs)
+            )
+            takes_extras = not splats and len(function.inputs) - function.optional == 1 + len(extras)
+            result = function(deterministic(result), *(extras if takes_extras else ()))
         return deterministic(result)
+
+    def run(bound: dict[str, Value]) -> Value:
+        return finish(first.run(bound), [bound[key] for key in first.inputs[1:] if key in bound and first.ordered])
 
     if isinstance(first, Operation):
         return operation(first.name, lambda args, keywords: finish(first.call(args, keywords)))
-    return first.then(finish)
+    return Function(first.name, first.inputs, run, first.ordered, first.optional, first.domain)
 
 
 @builtin
 def bijection(f: Function, f_inv: Function, logvolume: Value) -> Value:
-    own = {field.name: getattr(f, field.name) for field in fields(Function)}
-    return Annotated(**own, inverse=f_inv, log_volume=logvolume)
+    volume = logvolume if isinstance(logvolume, Function) else _constant(logvolume)
+
+    def run(bound: dict[str, Value]) -> Value:
+        result = f.run(bound)
+        if f.ordered and bound:
+            x, *extra = (bound[name] for name in f.inputs if name in bound)
+            vouch(result, x, Callback(f_inv, extra, {}), Callback(volume, extra, {}))
+        return result
+
+    return Annotated(f.name, f.inputs, run, f.ordered, f.optional, f.domain, inverse=f_inv, log_volume=volume)
+
+
+def _constant(logvolume: Value) -> Function:
+    numbers(logvolume, "`logvolume`", 0, Kind.REAL)
+    return operation("`logvolume`", lambda args, keywords: logvolume)

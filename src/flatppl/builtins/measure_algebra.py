@@ -8,7 +8,7 @@ from contextvars import ContextVar
 
 from flatppl import program as P
 from flatppl.builtins.binning import checked_edges
-from flatppl.builtins.higher_order import in_one_cell
+from flatppl.builtins.higher_order import call_with, in_one_cell, one_by_one
 from flatppl.builtins.registry import Size, builtin
 from flatppl.errors import CompilationError, quoted
 from flatppl.measures import chains, fundamental, maps, products, sums, weights
@@ -17,7 +17,7 @@ from flatppl.measures.binned import BinnedPoissonProcess as Binned
 from flatppl.measures.likelihood import Likelihood, Observation, Posterior
 from flatppl.program import Kind, Node
 from flatppl.values.cells import Cells
-from flatppl.values.data import Fields, Tensor, Value, expect, is_data, length_of, numbers
+from flatppl.values.data import Fields, Tensor, Value, expect, has_items, is_data, length_of, numbers
 from flatppl.values.functions import Arguments, Callback, Function, Keywords, operation
 from flatppl.values.sets import RecordSet, Set
 
@@ -173,6 +173,10 @@ def ksuperpose(kernel: Function, weights: Tensor, /, *args: Value, **keywords: V
             return ksuperpose(kernel, weights, *map(_by_first_axis, args), **named)
 
         return operation("`ksuperpose`", apply)
+    if any(has_items(operand) for operand in (*args, *keywords.values())):
+        if (rows := one_by_one([weights, *args, *keywords.values()])) is None:
+            raise CompilationError("strings or ragged vectors in `ksuperpose` need operands of one axis and length")
+        return superpose(*(weighted(weight, call_with(kernel, own, keywords)) for weight, *own in rows))
     cells, component, (weight,) = in_one_cell(kernel, args, keywords, weights)
     weight_node = P.cast(numbers(weight, "each weight", 0, Kind.REAL), Kind.REAL)
     return sums.KernelSuperposition(

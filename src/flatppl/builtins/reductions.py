@@ -130,7 +130,10 @@ def l1norm(v: Vector) -> Node:
 
 @builtin
 def l2norm(v: Vector) -> Node:
-    return P.sqrt(P.total(abs2(v)))
+    # In units of the largest entry, no square overflows or underflows.
+    largest = P.frozen(linfnorm(v))
+    unit = P.where((largest > 0) & P.isfinite(largest), largest, 1.0)
+    return unit * P.sqrt(P.total(abs2(v / unit)))
 
 
 @builtin

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from graphlib import CycleError, TopologicalSorter
 from typing import Protocol
 
@@ -266,17 +267,28 @@ class Builder:
             return SPECIAL_FORMS[name](self, call)
         if name == "vector" and not call.args and not call.keywords:
             raise CompilationError("a vector needs at least one element", stage="parse")
+        if name is not None and name.startswith("builtin_"):
+            call = replace(call, args=list(map(self._bare_support, call.args)))
         args = [self.node(call.callee)]
         args += [
             self._selector(arg) if index and name in ("get", "get0") else self.node(arg)
             for index, arg in enumerate(call.args)
         ]
+        if name == "builtin_sample":  # its third argument is a size only after a measure, which shows later
+            for size in call.args[3:]:
+                _check_written_size(size)
         if name in _SIZES:
             _check_written_size(
                 call.args[_SIZES[name] - 1] if len(call.args) >= _SIZES[name] else call.keywords.get("size")
             )
         args += map(self.node, call.keywords.values())
         return graph.Call(call.span, tuple(args), tuple(call.keywords), name=self.name)
+
+    def _bare_support(self, given: tree.Expression) -> tree.Expression:
+        """The input of `Uniform` is written `record(support = S)`, although no other record can hold a set."""
+        if isinstance(given, tree.Call) and self.builtin_name(given.callee) == "record" and not given.args:
+            return given.keywords["support"] if list(given.keywords) == ["support"] else given
+        return given
 
     def _selector(self, selector: tree.Expression) -> Node:
         if isinstance(selector, tree.Builtin) and selector.name in ("all", "only"):

@@ -6,12 +6,16 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from flatppl import program as P
+from flatppl.errors import Refusal
 from flatppl.measures.base import Draw, Mass, Measure, OnDraw, Origin, Term, lift_set, origin_of
 from flatppl.measures.factors import Pattern
+from flatppl.measures.fundamental import Dirac, indicator
 from flatppl.measures.law import Network
 from flatppl.measures.products import Joint, Product, enter_points, joined, split_variate
+from flatppl.measures.solving import as_drawn
+from flatppl.program import Kind
 from flatppl.values.cells import Cells
-from flatppl.values.data import Value, expect, nodes_of, stand_in, with_nodes
+from flatppl.values.data import Value, element, expect, nodes_of, stand_in, with_nodes
 from flatppl.values.functions import Callback
 from flatppl.values.sets import Set, type_of
 
@@ -56,10 +60,9 @@ class JointChain(Network):
     def _at(self, x: Value) -> Joint:
         """The independent product that has the same density and bounds at `x`."""
         chain = self.expression
-        if chain.names is None:
-            parts = split_variate(x, [factor.support for factor in self._free_trace.factors.values()])
-        else:
-            parts = Joint((), chain.names).split(x)
+        supports = [factor.support for factor in self._free_trace.factors.values()]
+        parts = split_variate(x, supports) if chain.names is None else Joint((), chain.names).split(x)
+        parts = list(map(as_drawn, parts, supports, strict=True))
         return Joint((chain.first, *(step(parts[:index]) for index, step in enumerate(chain.steps, 1))), chain.names)
 
     def support(self, at: Value | None = None) -> Set:
@@ -73,6 +76,12 @@ class JointChain(Network):
         return Joint(tuple(x.measure for x in self._free_trace.factors.values()), self.expression.names).reference()
 
     def terms(self, x: Value) -> list[Term]:
+        trace = self._free_trace
+        points = [step.value for step, _, _ in trace.factors.values() if isinstance(step, Dirac)]
+        if reals := [node for point in points for node in nodes_of(point) if node.kind >= Kind.REAL]:
+            continuous = {node for node in trace.unknowns if node.kind >= Kind.REAL} - trace.atomic()
+            if P.dependents(reals, continuous):
+                raise Refusal("this chain is singular: a continuous step determines a later one, so it has no density")
         return self._at(x).terms(x)
 
 
@@ -112,12 +121,18 @@ class MarkovChain(Measure):
         if not self.length:
             enter_points(Cells((0,)), x, "the chain")
             return []
-        return self._given(x).terms(x)
+        terms = self._given(x).terms(x)
+        # An impossible state settles the density, although it may make the next step's parameters invalid.
+        if all(node.value is not None for node in nodes_of(x)):
+            possible = self.support().contains(x)
+            return [*terms, indicator(possible)] if P.uniform_value(possible) == 0 else terms
+        return terms
 
     def _given(self, x: Value) -> Product:
         """The path is known, so all steps are scored at once against the path shifted by one."""
-        cells, point = enter_points(Cells((self.length,)), x, "the chain")
-        first = type_of(point).conform(self.first, "the chain's first state")
+        cells, _ = enter_points(Cells((self.length,)), x, "the chain")
+        x = as_drawn(x, self.support())
+        first = type_of(element(x, 0)).conform(self.first, "the chain's first state")
         shifted = [
             P.concatenate([P.expand(start, 0), P.section(path, 0, self.length - 1)])
             for start, path in zip(nodes_of(first), nodes_of(x), strict=True)

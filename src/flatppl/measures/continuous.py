@@ -107,7 +107,7 @@ class GeneralizedNormal(Family):
             (0, 0): P.where(beta > 0.5, location, math.inf),
             (1, 1): beta / P.square(alpha),
             (1, 2): -(1 + P.digamma(shape)) / (alpha * beta),
-            (2, 2): (shape * P.polygamma(1, shape) + P.square(1 + P.digamma(shape)) - 1) / beta**3,
+            (2, 2): (shape * P.trigamma(shape) + P.square(1 + P.digamma(shape)) - 1) / beta**3,
         }
 
 
@@ -118,7 +118,7 @@ class Cauchy(Family):
 
     @staticmethod
     def log_density(x: Node, location: Node, scale: Node) -> Node:
-        return -P.log1p(P.square((x - location) / scale)) - P.log(math.pi * scale)
+        return -P.log1p_square((x - location) / scale) - P.log(math.pi * scale)
 
     @staticmethod
     def log_tails(x: Node, location: Node, scale: Node) -> Tails:
@@ -141,7 +141,8 @@ class StudentT(Family):
 
     @staticmethod
     def log_density(x: Node, nu: Node) -> Node:
-        finite = (P.log_rising(nu / 2, P.constant(0.5)) - P.LOG_ROOT_2PI) - (nu + 1) / 2 * P.log1p(P.square(x) / nu)
+        fall = (nu + 1) / 2 * P.log1p_square(x / P.sqrt(nu))
+        finite = (P.log_rising(nu / 2, P.constant(0.5)) - P.LOG_ROOT_2PI) - fall
         return P.where(P.isinf(nu), P.normal_log_density(x), finite)
 
     @staticmethod
@@ -151,7 +152,9 @@ class StudentT(Family):
         series = 1 - bend * square / 6 * (1 - 0.15 * (1 + 3 / nu) * square)
         central = P.log(0.5 - P.exp(StudentT.log_density(P.constant(0.0), nu)) * folded(x) * series)
         outer = P.log_beta_tails(nu / 2, 0.5, nu / (nu + square), 1 / (1 + nu / square))[0] - math.log(2)
-        finite = P.where(bend * square < 1e-5, central, outer)
+        power_law = StudentT.log_density(x, nu) + P.log(folded(x) / nu)  # for where the square may overflow
+        is_far = (square > 1e30 * (1 + nu)) & P.isfinite(x)
+        finite = P.where(bend * square < 1e-5, central, P.where(is_far, power_law, outer))
         return symmetric(x, P.where(P.isinf(nu), P.log_ndtr(-folded(x)), finite))
 
     @staticmethod
@@ -165,7 +168,7 @@ class StudentT(Family):
 
     @staticmethod
     def information(nu: Node) -> Information:
-        exact = (P.polygamma(1, nu / 2) - P.polygamma(1, (nu + 1) / 2)) / 4 - (nu + 5) / (2 * nu * (nu + 1) * (nu + 3))
+        exact = (P.trigamma(nu / 2) - P.trigamma((nu + 1) / 2)) / 4 - (nu + 5) / (2 * nu * (nu + 1) * (nu + 3))
         return {(0, 0): P.where(nu < 500, exact, (3.5 - (13 - 39.5 / nu) / nu) / nu**4)}
 
 
@@ -265,7 +268,7 @@ class Gamma(Family):
 
     @staticmethod
     def information(shape: Node, rate: Node) -> Information:
-        return {(0, 0): P.polygamma(1, shape), (0, 1): -1 / rate, (1, 1): shape / P.square(rate)}
+        return {(0, 0): P.trigamma(shape), (0, 1): -1 / rate, (1, 1): shape / P.square(rate)}
 
     @staticmethod
     def sample(key: Key, shape: Node, rate: Node) -> Node:
@@ -370,8 +373,8 @@ class Beta(Family):
 
     @staticmethod
     def information(alpha: Node, beta: Node) -> Information:
-        both = P.polygamma(1, alpha + beta)
-        return {(0, 0): P.polygamma(1, alpha) - both, (0, 1): -both, (1, 1): P.polygamma(1, beta) - both}
+        both = P.trigamma(alpha + beta)
+        return {(0, 0): P.trigamma(alpha) - both, (0, 1): -both, (1, 1): P.trigamma(beta) - both}
 
     @staticmethod
     def sample(key: Key, alpha: Node, beta: Node) -> Node:
@@ -401,7 +404,7 @@ class ChiSquared(Family):
 
     @staticmethod
     def information(k: Node) -> Information:
-        return {(0, 0): P.polygamma(1, k / 2) / 4}
+        return {(0, 0): P.trigamma(k / 2) / 4}
 
 
 @distribution

@@ -12,7 +12,7 @@ from flatppl import program as P
 from flatppl.errors import CompilationError, Unknown
 from flatppl.measures.base import Draw, Measure, OnDraw, has_atoms_among_reals, origin_of
 from flatppl.measures.products import Product
-from flatppl.measures.solving import array_sets
+from flatppl.measures.solving import array_sets, as_drawn
 from flatppl.program import Node
 from flatppl.values.data import Fields, Record, Value, expect, is_data, nodes_of, same_fields, with_nodes
 from flatppl.values.sets import ArraySet, Events, RecordSet, Set
@@ -134,7 +134,7 @@ def trace_of(expression: Randomness, given: Mapping[Draw, Value] | None = None) 
             value = placeholder(support, draw.origin.name)
             trace.unknowns.update(zip(nodes_of(value), array_sets(support), strict=True))
         trace.factors[draw] = Factor(measure, support, value)
-        return value
+        return as_drawn(value, support) if draw in known else value
 
     trace.result = expression.run(on_draw)
     if not is_data(trace.result):

@@ -9,9 +9,10 @@ from functools import reduce
 import numpy as np
 
 from flatppl import program as P
+from flatppl.errors import CompilationError
 from flatppl.measures.base import Draw, Mass, Measure, OnDraw, Term
 from flatppl.program import Kind, Node
-from flatppl.values.data import Value, nodes_of
+from flatppl.values.data import Fields, Tensor, Text, Value, elements, expect, length_of, nodes_of
 from flatppl.values.sets import ArraySet, Box, Set, intersection, intersects_exactly, singleton, type_of
 
 
@@ -62,6 +63,22 @@ def counting(region: Set) -> Flat:
     return Flat(region.map_boxes(lambda box: replace(box, kind=min(box.kind, Kind.INT))))
 
 
+def _is_same(value: Value, x: Value) -> Node:
+    what = "a point of `Dirac`"
+    if isinstance(value, Text):
+        return P.constant(value.text == expect(x, Text, what, "a string").text)
+    x = type_of(value).conform(x, what)
+    if isinstance(value, Tensor):
+        return P.all_of(P.equal(nodes_of(x)[0], value.node))
+    if isinstance(value, Fields):
+        pairs = [(field, expect(x, Fields, what)[name]) for name, field in value.fields.items()]
+    elif length_of(value) == length_of(x):
+        pairs = list(zip(elements(value), elements(x), strict=True))
+    else:
+        raise CompilationError(f"{what} must have {length_of(value)} elements, not {length_of(x)}")
+    return reduce(P.logical_and, [_is_same(*pair) for pair in pairs], P.constant(True))
+
+
 @dataclass(eq=False)
 class Dirac(Measure):
     value: Value
@@ -75,8 +92,7 @@ class Dirac(Measure):
         return singleton(self.value)
 
     def terms(self, x: Value) -> list[Term]:
-        pairs = zip(nodes_of(type_of(self.value).conform(x, "a point of `Dirac`")), nodes_of(self.value), strict=True)
-        return [indicator(reduce(P.logical_and, [P.all_of(P.equal(a, b)) for a, b in pairs], P.constant(True)))]
+        return [indicator(_is_same(self.value, x))]
 
     def log_mass_within(self, region: Set) -> Node:
         return indicator(region.contains(self.value)).log_density

@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -46,7 +47,7 @@ _SCALAR_MAPS: dict[P.Op, Bijection] = {
     P.ndtri: Bijection(P.ndtr, lambda y: -P.normal_log_density(y), (0, 1)),
     P.ndtr: Bijection(P.ndtri, lambda y: P.normal_log_density(P.ndtri(y)), image=(0, 1)),
     P.atan: Bijection(P.tan, lambda y: 2 * P.log(P.cos(y)), image=(-math.pi / 2, math.pi / 2)),
-    P.sinh: Bijection(P.asinh, lambda y: 0.5 * P.log1p(P.square(y))),
+    P.sinh: Bijection(P.asinh, lambda y: 0.5 * P.log1p_square(y)),
     P.asinh: Bijection(P.sinh, lambda y: P.log_sigmoid(2 * y) - y + math.log(2)),
     P.tanh: Bijection(P.atanh, lambda y: P.log1p(y) + P.log1p(-y), image=(-1, 1)),
     P.sqrt: _power(0.5),
@@ -69,6 +70,10 @@ class Preimage:
     scales: list[Node] = field(default_factory=list)
 
 
+#: For the result of a `bijection(...)`: its argument, and from a result to the argument and the log volume there.
+VOUCHED: WeakKeyDictionary[Node, tuple[Node, Callable[[Node], tuple[Node, Node]]]] = WeakKeyDictionary()
+
+
 def _require_domain(argument: Node, bijection: Bijection, name: str, has_atoms: bool) -> None:
     low, high = P.value_range(argument, declared=True)
     if low < bijection.domain[0] or high > bijection.domain[1]:
@@ -82,7 +87,12 @@ def _require_domain(argument: Node, bijection: Bijection, name: str, has_atoms: 
 
 def _as_power(node: Node, inside: set[Node]) -> tuple[Node, float] | None:
     """The base and exponent of a constant power, in any of the forms that it is simplified to."""
-    if node.op is P.power and (k := P.uniform_value(node.args[1])) is not None and k and math.isfinite(k):
+    if (
+        node.op in (P.power, P.integer_power)
+        and (k := P.uniform_value(node.args[1])) is not None
+        and k
+        and math.isfinite(k)
+    ):
         return node.args[0], k
     if node.op is P.mul and inside.issuperset(node.args) and node.args[1] is P.square(node.args[0]):
         return node.args[0], 3
@@ -108,6 +118,13 @@ def invert(expression: Node, variable: Node, y: Node) -> Preimage:
     node = expression
     while node is not variable:
         y, op = result.value, node.op
+        if (vouched := VOUCHED.get(node)) and vouched[0] in inside:
+            x, volume = vouched[1](y)
+            if not P.dependents([x, volume], [variable]):  # as it would through a further argument
+                result.conditions.append(~P.isnan(x))
+                result.log_volumes.append(volume)
+                result.value, node, result.is_similarity = x, vouched[0], False
+                continue
         varying = [index for index, arg in enumerate(node.args) if arg in inside]
         power = _as_power(node, inside)
         if power is None and len(varying) > 1:

@@ -33,6 +33,7 @@ from flatppl.measures.factors import (
     unfolded,
     with_cells_apart,
 )
+from flatppl.measures.fundamental import Dirac
 from flatppl.measures.marginals import integrate_out
 from flatppl.measures.products import weakest
 from flatppl.measures.solving import Solution, array_sets, image_of, solve
@@ -178,6 +179,8 @@ def _marginal(
     expression = _with_hidden_unfolded(expression, given)
     trace, keeps = trace_of(expression, given), LOWERING.get().keep_latents
     for draw, (measure, _, value) in trace.factors.items():
+        if isinstance(measure, Dirac) and any(node.kind >= Kind.REAL for node in nodes_of(measure.value)):
+            raise _AtomsFollowLatent("this point mass has to be read as the value that it stands for")
         hidden = [node for node in nodes_of(value) if node in trace.unknowns or node in unsolved]
         if depth >= _MOST_MIXTURES_APART or not any(node.kind == Kind.REAL for node in hidden):
             continue
@@ -196,7 +199,7 @@ def _with_summand(expression: Randomness, mixture: Draw, index: int) -> Randomne
 
 
 class _AtomsFollowLatent(Refusal):
-    """A part of the point is an atom whose place depends on a continuous hidden draw."""
+    """A part of the point is an atom whose place may depend on a continuous draw."""
 
 
 def _scored(trace: Trace, unsolved: Mapping[Node, ArraySet], solution: Solution) -> list[Term]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property, reduce
 
 from flatppl import program as P
@@ -12,11 +12,23 @@ from flatppl.errors import Refusal
 from flatppl.measures.base import Draw, Mass, Measure, OnDraw, Term, has_atoms_among_reals, log_mass_in
 from flatppl.measures.factors import factors_of, mapped
 from flatppl.measures.fundamental import indicator
+from flatppl.measures.inversion import VOUCHED
 from flatppl.measures.law import Network
 from flatppl.measures.solving import Solution, array_sets, image_of, matches, nearest_integer, solve
 from flatppl.measures.weights import Weighted
 from flatppl.program import Kind, Node
-from flatppl.values.data import Fields, Value, expect, nodes_of, numbers, relabelled, same_fields, vector_of, with_nodes
+from flatppl.values.data import (
+    Fields,
+    Tensor,
+    Value,
+    expect,
+    nodes_of,
+    numbers,
+    relabelled,
+    same_fields,
+    vector_of,
+    with_nodes,
+)
 from flatppl.values.functions import Callback, Function
 from flatppl.values.sets import ArraySet, Box, RecordSet, Set, product_of, relabelled_set, type_of
 
@@ -25,8 +37,23 @@ from flatppl.values.sets import ArraySet, Box, RecordSet, Set, product_of, relab
 class Annotated(Function):
     """A function with the inverse and the log volume that the model vouches for."""
 
-    inverse: Function | None = None
-    log_volume: Value | None = None
+    inverse: Function = field(kw_only=True)
+    log_volume: Function = field(kw_only=True)
+
+
+def vouch(result: Value, argument: Value, inverse: Callable[[Value], Value], volume: Callable[[Value], Value]) -> None:
+    """Notes how to undo one call of an annotated function, for a law in whose expression that call is a step."""
+    if not isinstance(result, Tensor) or not isinstance(argument, Tensor):
+        return
+    if argument.node.value is not None or result.node.serial <= argument.node.serial:
+        return
+    levels, widest = result.levels, type_of(argument).map_boxes(lambda box: replace(box, kind=Kind.REAL))
+
+    def undo(y: Node) -> tuple[Node, Node]:
+        x = widest.conform(inverse(Tensor(y, levels)), "the result of `f_inv`")
+        return nodes_of(x)[0], P.total(numbers(volume(x), "`logvolume`", kind=Kind.REAL))
+
+    VOUCHED[result.node] = argument.node, undo
 
 
 @dataclass(eq=False)
@@ -72,11 +99,9 @@ class Pushforward(Measure):
         x, image, unknowns = self._traced
         callback = self.function
         if isinstance(callback, Callback) and isinstance(annotated := callback.function, Annotated):
-            assert annotated.inverse is not None and annotated.log_volume is not None
             y = type_of(image).conform(y, "the point")
             x = replace(callback, function=annotated.inverse)(y)
-            volume = annotated.log_volume
-            volume = replace(callback, function=volume)(x) if isinstance(volume, Function) else volume
+            volume = replace(callback, function=annotated.log_volume)(x)
             possible = reduce(P.logical_and, [~P.any_of(P.isnan(node)) for node in nodes_of(x)])
             corrections = [Term(-numbers(volume, "`logvolume`", 0, Kind.REAL))]
             if set(self.reference()) == {"counting"}:

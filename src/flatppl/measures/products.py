@@ -92,6 +92,8 @@ class Joint(Measure):
         ]
 
     def log_mass(self) -> Node:
+        if self.mass == Mass.NULL:  # also beside an infinite factor
+            return super().log_mass()
         return reduce(P.add, [component.log_mass() for component in self.components])
 
     def log_mass_within(self, region: Set) -> Node:

@@ -15,7 +15,7 @@ from flatppl.measures.dependence import at
 from flatppl.measures.fundamental import indicator
 from flatppl.measures.inversion import invert
 from flatppl.program import Kind, Node
-from flatppl.values.data import Value, nodes_of
+from flatppl.values.data import Value, nodes_of, with_nodes
 from flatppl.values.sets import ArraySet, Box, Constrained, RecordSet, Set, enclosing, type_of
 
 Equation = tuple[Node, Node]
@@ -103,6 +103,9 @@ def solve(
             continue
         if variable not in continuous and node.kind >= Kind.REAL and P.depends(node, continuous):
             raise Refusal("this law is singular: a discrete draw only shifts a part that another part determines")
+        if P.dependents(values.values(), [variable]):  # an earlier solution reads it, and may be read here
+            coupled = {known: value for known, value in _resolved(values).items() if P.depends(value, [variable])}
+            (node,) = P.substitute([node], _typed(coupled))
         preimage = invert(node, variable, y)
         if any(_can_vanish(scale, source) for scale in preimage.scales for source in open_in(scale)):
             raise Refusal("a discrete factor can be zero, so this law has an atom beside its density")
@@ -120,13 +123,18 @@ def solve(
             volumes += [volume * (1 - 1 / support.shape[-1]) for volume in preimage.log_volumes]
         else:
             volumes += preimage.log_volumes
-    # Later solutions can occur in earlier ones, and the other way round, but never in a cycle.
+    values = _resolved(values)
+    possible = reduce(P.logical_and, [P.all_of(c) for c in P.substitute(conditions, _typed(values))])
+    return Solution(values, [Term(-volume) for volume in P.substitute(volumes, _typed(values))], possible)
+
+
+def _resolved(values: dict[Node, Node]) -> dict[Node, Node]:
+    """Later solutions can occur in earlier ones, and the other way round, but never in a cycle."""
     for _ in values:
         if not P.dependents(values.values(), values):
             break
         values = dict(zip(values, P.substitute(list(values.values()), _typed(values)), strict=True))
-    possible = reduce(P.logical_and, [P.all_of(c) for c in P.substitute(conditions, _typed(values))])
-    return Solution(values, [Term(-volume) for volume in P.substitute(volumes, _typed(values))], possible)
+    return values
 
 
 def _can_vanish(scale: Node, draw: Node) -> bool:
@@ -137,6 +145,29 @@ def _can_vanish(scale: Node, draw: Node) -> bool:
 
 def nearest_integer(x: Node) -> Node:
     return P.cast(P.rint(P.where(P.isfinite(x), x, 0.0)), Kind.INT)
+
+
+def as_drawn(x: Value, support: Set) -> Value:
+    """A part of a point as later draws read it: discrete parts have their own type, and are valid as an index.
+
+    Where that changes a number, the point is impossible anyway.
+    """
+
+    def fitted(node: Node, part: ArraySet) -> Node:
+        if not isinstance(part, Box) or part.kind >= Kind.REAL or node.kind == Kind.COMPLEX:
+            return node
+        node = nearest_integer(node) if node.kind == Kind.REAL else node
+        if node.value is not None and node.size:
+            (least, most), low, high = P.value_range(node), P.value_range(part.low)[0], P.value_range(part.high)[1]
+            if least < low or most > high:
+                node = nearest_integer(P.minimum(P.maximum(node, np.ceil(low)), np.floor(high)))
+        return P.cast(node, part.kind) if node.kind > part.kind else node
+
+    parts = array_sets(support)
+    if not parts or all(part.kind >= Kind.REAL for part in parts):
+        return x
+    x = support.conform(x, "the point")
+    return with_nodes(x, map(fitted, nodes_of(x), parts, strict=True)) if len(parts) == len(nodes_of(x)) else x
 
 
 def matches(atom: Node, y: Node) -> Node:

@@ -9,9 +9,12 @@ from functools import cached_property, reduce
 
 from flatppl import program as P
 from flatppl.errors import Refusal
-from flatppl.measures.base import Draw, Mass, Measure, OnDraw, Term, lift_set, log_mass_in, without_latents
-from flatppl.measures.fundamental import Dirac, counting
-from flatppl.measures.weights import Scaled, Weighted
+from flatppl.measures.base import Draw, Mass, Measure, OnDraw, Term, lift_set, log_mass_in, summed, without_latents
+from flatppl.measures.family import Distribution
+from flatppl.measures.fundamental import Dirac, Flat, counting
+from flatppl.measures.likelihood import Posterior
+from flatppl.measures.maps import Pushforward
+from flatppl.measures.weights import Derived, Scaled, Weighted
 from flatppl.program import Kind, Node
 from flatppl.values.cells import Cells
 from flatppl.values.data import Value, nodes_of, with_nodes
@@ -21,6 +24,11 @@ from flatppl.values.sets import Box, Set, hull, interval
 def _nonnegative(weight: Node) -> Node:
     weight = P.cast(weight, Kind.REAL)
     return P.valid_if(P.at_least(weight, 0), weight)
+
+
+def _dropped_at_zero(weights: Node, logs: Node) -> Node:
+    """A component whose weight is known to be zero drops out, even where its density is infinite."""
+    return logs if weights.value is None else P.where(P.equal(weights, 0), -P.INF, logs)
 
 
 def _in_unit_interval(weight: Node) -> bool:
@@ -88,7 +96,8 @@ class Superposition(Measure):
 
     def _log_sum(self, each: Callable[[Measure], Node]) -> Node:
         weights, rests = self._split()
-        return P.log_mixture([each(rest) for rest in rests], [_nonnegative(weight) for weight in weights])
+        logs = [_dropped_at_zero(weight, each(rest)) for weight, rest in zip(weights, rests, strict=True)]
+        return P.log_mixture(logs, [_nonnegative(weight) for weight in weights])
 
     def terms(self, x: Value) -> list[Term]:
         self.reference()
@@ -105,10 +114,19 @@ class Superposition(Measure):
 
 
 def _component_density(component: Measure, x: Value) -> Node:
-    """A plain sum, so that an invalid parameter of one component makes the whole mixture invalid."""
     with without_latents():
         terms = component.terms(x)
+    if not _has_values_off_its_support(component):
+        return summed(terms)
+    # A plain sum is cheaper, and lets an invalid parameter make the whole mixture invalid.
     return reduce(P.add, [P.total(term.log_density) for term in terms], P.constant(0.0))
+
+
+def _has_values_off_its_support(measure: Measure) -> bool:
+    """Whether all its terms do. A weight need not, and neither does a draw whose parent is impossible."""
+    if isinstance(measure, Derived | Pushforward) and not isinstance(measure, Weighted | Posterior):
+        return _has_values_off_its_support(measure.base)
+    return isinstance(measure, Distribution | Flat | Dirac)
 
 
 @dataclass(eq=False)
@@ -161,7 +179,8 @@ class KernelSuperposition(Measure):
         return with_nodes(self.component.value, [P.take(label, index) for label in flat])
 
     def _log_sum(self, each: Node) -> Node:
-        return P.logsumexp(self.cells.lift_nodes([each])[0], weights=_nonnegative(self.weights))
+        logs = _dropped_at_zero(self.weights, self.cells.lift_nodes([each])[0])
+        return P.logsumexp(logs, weights=_nonnegative(self.weights))
 
     def terms(self, x: Value) -> list[Term]:
         return [Term(self._log_sum(_component_density(self.component, x)))]

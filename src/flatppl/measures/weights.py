@@ -60,10 +60,10 @@ class Scaled(_Multiple):
         return [*self.base.terms(x), Term(P.log(self.weight))]
 
     def log_mass(self) -> Node:
-        return P.log(self.weight) + self.base.log_mass()
+        return super().log_mass() if self.mass == Mass.NULL else P.log(self.weight) + self.base.log_mass()
 
     def total_mass(self) -> Node:
-        return self.weight * self.base.total_mass()
+        return super().total_mass() if self.mass == Mass.NULL else self.weight * self.base.total_mass()
 
     def log_mass_within(self, region: Set) -> Node:
         return P.log(self.weight) + log_mass_in(self.base, region)

@@ -196,6 +196,17 @@ log_sigmoid = _E(
 )
 
 
+def _log1p_square(xp: Any, x: Any) -> Any:
+    huge = abs(x) > 1e17
+    if xp is np and not huge.any():
+        return np.log1p(x * x)
+    return xp.where(huge, 2, 1).astype(x.dtype) * xp.log1p(xp.where(huge, abs(x), x * x))
+
+
+#: `log(1 + x^2)`, also where the square overflows.
+log1p_square = _E("log1p_square", _log1p_square, lambda x, y: [2 * x / (1 + square(x))], image=_POSITIVE)
+
+
 def _over(count: Node, rate: Node) -> Node:
     """`count / rate`, with 0 / 0 taken as 0 in the value and in every derivative."""
     return count / where(equal(count, 0) & equal(rate, 0), 1.0, rate)

@@ -75,7 +75,7 @@ class Items(Value):
     items: tuple[Value, ...]
 
     def describe(self) -> str:
-        return "a vector of strings" if isinstance(self.items[0], Text) else "a ragged vector"
+        return "a vector of strings" if all(isinstance(item, Text) for item in self.items) else "a ragged vector"
 
 
 @dataclass(frozen=True, eq=False)
@@ -116,6 +116,11 @@ def tensor(x: P.Operand) -> Tensor:
 
 def is_data(value: Value) -> bool:
     return isinstance(value, Tensor | Fields | Text | Items)
+
+
+def has_items(value: Value) -> bool:
+    """Whether it is a vector, or a table with a column, that is not one array."""
+    return isinstance(value, Items) or (isinstance(value, Table) and any(map(has_items, value.fields.values())))
 
 
 def expect[V: Value](value: Value, kind: type[V], what: str, noun: str | None = None) -> V:
@@ -239,6 +244,8 @@ def element(sequence: Value, index: P.Operand) -> Value:
     """The element of a vector, or the row of a table, at a zero-based position."""
     if isinstance(sequence, Items):
         return sequence.items[int(known(P.constant(index), "an index into a ragged vector"))]
+    if isinstance(sequence, Table):
+        return Record({name: element(column, index) for name, column in sequence.fields.items()})
     return map_tensors(lambda leaf: Tensor(P.take(leaf.node, index), leaf.levels[1:]), sequence, Record)
 
 
@@ -250,6 +257,8 @@ def select_rows(sequence: Value, index: P.Operand) -> Value:
     """The elements or rows at a vector of zero-based positions."""
     if isinstance(sequence, Items):
         return Items(tuple(sequence.items[at] for at in known(P.constant(index), "an index into a ragged vector")))
+    if isinstance(sequence, Table):
+        return Table({name: select_rows(column, index) for name, column in sequence.fields.items()})
     return map_tensors(lambda leaf: replace(leaf, node=P.take(leaf.node, index)), sequence)
 
 
@@ -291,6 +300,10 @@ def concatenated(parts: Sequence[Value]) -> Value:
         if len({(part.levels, part.node.shape[1:]) for part in arrays}) == 1 and arrays[0].levels[0] == 1:
             checked_shape((sum(part.node.size for part in arrays),))
             return Tensor(P.concatenate([part.node for part in arrays]), arrays[0].levels)
+    if all(isinstance(part, Text) for part in parts):
+        return vector_of(parts)
+    if all(isinstance(part, Items) or (isinstance(part, Tensor) and part.levels[:2] == (1, 1)) for part in parts):
+        return vector_of([item for part in parts for item in elements(part)])
     given = ", ".join(dict.fromkeys(part.describe() for part in parts))
     raise CompilationError(f"only all scalars, all vectors or all records can be joined, not {given}")
 
