@@ -482,3 +482,24 @@ def test_a_cusp_ends_the_climb_early():
     fit = fitted({"m": "reals", "s": "posreals"}, "iid(GeneralizedNormal(m, s, 0.7), n)", y)
     assert fit.values["m"] == pytest.approx(min(y, key=lambda m: np.sum(abs(y - m) ** 0.7)), rel=1e-6)
     assert verdict(fit) == {"not_smooth": {"m"}} and len(fit._maximum.path) < 100
+
+
+def test_the_others_give_way_to_a_profile_along_a_wall():
+    x, y = np.arange(6.0), np.array([12, 9, 4, 1, 0, 0])
+    fit = fitted(dict.fromkeys("ab", "reals"), "Poisson.(a .+ b .* x)", y, x=x)
+    b = fit.interval("b").low
+    assert fit.logdensity - stats.poisson.logpmf(y, b * (x - 5)).sum() == pytest.approx(1.920729, abs=1e-3)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_threshold_far_from_the_origin(seed):
+    y = 1e4 + np.random.default_rng(seed).exponential(3, 30)
+    fit = fitted({"rate": "posreals", "least": "reals"}, "iid(locscale(Exponential(rate), least, 1.0), n)", y)
+    np.testing.assert_allclose(values(fit), [1 / (y.mean() - y.min()), y.min()], rtol=1e-5)
+
+
+def test_three_parameter_weibull_at_its_gumbel_limit():
+    y = 50 - np.random.default_rng(29).gamma(1.5, 1, 60)
+    fit = fitted(WEIBULL, "iid(locscale(Weibull(shape, scale), shift, 1.0), n)", y)
+    assert verdict(fit) == {"unbounded": set(WEIBULL)}
+    assert fit.logdensity == pytest.approx(stats.gumbel_l.logpdf(y, *stats.gumbel_l.fit(y)).sum(), abs=1e-2)

@@ -7,8 +7,10 @@ import numpy as np
 from flatfit.objective.base import Array, Box, Objective
 from flatfit.solver.diagnosis import MOST_STEPS, diagnose
 from flatfit.solver.newton import Solution, Status, climb
+from flatfit.solver.probes import conditional_errors
 
-_MOST_HALVINGS = 6
+_MOST_HALVINGS, _MOST_GIVING_WAY = 6, 8
+_GIVING_WAY = 4.0 ** np.arange(-3, 5)
 
 
 def predicted(objective: Objective, near: Solution, box: Box, held: Array, values: Array) -> Array:
@@ -18,6 +20,17 @@ def predicted(objective: Objective, near: Solution, box: Box, held: Array, value
         factor = structure.factor(near.curvature, near.moving & ~held)
         response = factor.solve(-structure.times(near.curvature, shift)) * factor.ok[:, None]
     return np.where(held, values, box.towards(near.x, near.x + np.nan_to_num(response)))
+
+
+def _valid_beside(objective: Objective, near: Solution, box: Box, x: Array, lanes: Array | None) -> Array:
+    """The best point that differs from `x` in one free coordinate. On a wall, they must give way to a held one."""
+    free = np.flatnonzero(box.free)[:_MOST_GIVING_WAY]
+    sizes = np.minimum(conditional_errors(objective, near), 1 + np.abs(x))
+    steps = (np.arange(x.size) == free[:, None]) * sizes
+    points = box.towards(x, x + np.vstack([0 * x, *(share * steps for share in (*_GIVING_WAY, *-_GIVING_WAY))]))
+    with np.errstate(all="ignore"):
+        values = objective.values(points, None if lanes is None else np.repeat(lanes, len(points)))
+    return np.asarray(points[np.nan_to_num(values, nan=-np.inf, posinf=-np.inf).argmax()])
 
 
 def conditional(
@@ -39,14 +52,11 @@ def conditional(
     for lane in np.flatnonzero(~found.converged).tolist():
         row, data = slice(lane, lane + 1), None if lanes is None else lanes[lane : lane + 1]
         own = box.holding(held[lane])
-        again = climb(
-            objective,
-            np.where(held[row], values[row], near.x[row]),
-            own,
-            lanes=data,
-            tolerance=tolerance,
-            most_steps=MOST_STEPS,
-        )
+        start = np.where(held[row], values[row], near.x[row])
+        again = climb(objective, start, own, lanes=data, tolerance=tolerance, most_steps=MOST_STEPS)
+        if again.status[0] == found.status[lane] == Status.NO_FINITE_START and not near.converged[lane]:
+            start = _valid_beside(objective, near[row], own, start[0], data)[None]
+            again = climb(objective, start, own, lanes=data, tolerance=tolerance, most_steps=MOST_STEPS)
         if again.status[0] == found.status[lane] == Status.NO_FINITE_START and halvings:
             halfway = conditional(
                 objective, near[row], box, held[row], (near.x[row] + values[row]) / 2, tolerance, data, halvings - 1

@@ -144,13 +144,17 @@ def _if_regular(objective: Objective, box: Box, end: Solution) -> Maximum | None
     return found
 
 
+def _is_far(end: Solution) -> Array:
+    return np.asarray(np.abs(end.x[0]) > 1e30 * (1 + np.abs(end.start[0])))
+
+
 def _if_divergent(objective: Objective, box: Box, end: Solution) -> Maximum | None:
     x = end.x[0]
     if (poles := probes.singular_coordinates(objective, box, end)).any():
         near_end = np.minimum(x - box.low, box.high - x) < 1e-6 * np.abs(end.start[0] - x)
         poles = poles & near_end if (poles & near_end).any() else poles
         return _without_maximum(box, end, "pole", poles, np.where(near_end, errors.nearest_end(x, box), x))
-    far = np.abs(x) > 1e30 * (1 + np.abs(end.start[0]))
+    far = _is_far(end)
     return (
         _without_maximum(box, end, "asymptote", far, np.copysign(np.inf, x))
         if far.any() and end.value[0] > 50
@@ -159,7 +163,7 @@ def _if_divergent(objective: Objective, box: Box, end: Solution) -> Maximum | No
 
 
 def _if_runaway(objective: Objective, box: Box, end: Solution, noise: float) -> Maximum | None:
-    if noise < 1e-6 or (found := runaway(objective, box, end, noise)) is None:
+    if (found := runaway(objective, box, end, noise)) is None:
         return None
     limit = np.where(found.which, np.copysign(np.inf, end.x[0]), found.point.x[0])
     if found.diverges:
@@ -196,7 +200,9 @@ def _verdict(objective: Objective, box: Box, end: Solution) -> Maximum | Array:
     if end.status[0] != Status.IRREGULAR and (found := _if_divergent(objective, box, end)) is not None:
         return found
     noise = probes.noise_of(objective, box, end)
-    if (found := _if_runaway(objective, box, end, noise) or _if_narrow(objective, box, end, noise)) is not None:
+    if (noise > 1e-6 or _is_far(end).any()) and (found := _if_runaway(objective, box, end, noise)) is not None:
+        return found
+    if (found := _if_narrow(objective, box, end, noise)) is not None:
         return found
     flat = flatness_of(objective.structure, end.curvature[0], end.moving[0])
     if end.status[0] == Status.IRREGULAR and (higher := probes.way_up(objective, box, end, flat, noise)) is not None:
@@ -228,5 +234,9 @@ def diagnose(objective: Objective, box: Box, end: Solution) -> Maximum:
                 path += end.path
         else:
             verdict = _unfinished(box, end)
+        if verdict.causes.keys() in ({"ridge"}, {"unfinished"}) and objective.structure is DENSE:
+            other = _if_runaway(objective, box, end, probes.noise_of(objective, box, end))
+            if other is not None and not (verdict.causes.get("ridge", False) & np.isfinite(other.limit)).any():
+                verdict = other
     verdict.path = path
     return verdict

@@ -95,7 +95,7 @@ class _SparseFlatness(Flatness):
     def covariance(self) -> Array:
         near, far = self._inverses
         variances = np.maximum(2 * far.variances - near.variances, 0.0)
-        return Inverse(variances, lambda rows: 2 * far.times(rows) - near.times(rows), near.undetermined)  # type: ignore[return-value]
+        return Inverse(variances, lambda rows: 2 * far.times(rows) - near.times(rows), near.undetermined)
 
 
 def flatness_of(structure: Structure, curvature: Array, among: Array) -> Flatness:

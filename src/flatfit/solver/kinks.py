@@ -39,7 +39,7 @@ def _followed(
 ) -> Corner | None:
     """Follows the maxima of ever less smoothed objectives. Curvature that grows as they sharpen marks the corner."""
     ends = []
-    x = _off_the_wall(smoothing(ladder[0]), box, end)
+    x = _off_the_wall(objective, smoothing(ladder[0]), box, end)
     for softness in ladder:
         found = climb(smoothing(softness), x[None], box, tolerance=max(1e-6, 0.1 * softness**0.5), most_steps=100)
         if found.status[0] not in (Status.CONVERGED, Status.IRREGULAR):
@@ -57,9 +57,12 @@ def _followed(
     return Corner(x, float(value), sharp, rest.covariance())
 
 
-def _off_the_wall(smooth: Objective, box: Box, end: Solution) -> Array:
-    """A point on the way back to the start, since a barrier is too steep to begin from the wall itself."""
-    points = end.x[0] + np.array([0.0, 1e-6, 1e-4, 1e-2, 0.1, 0.5])[:, None] * (end.start[0] - end.x[0])
+def _off_the_wall(objective: Objective, smooth: Objective, box: Box, end: Solution) -> Array:
+    """A point towards the start or down the slope, since a barrier is too steep to begin from the wall itself."""
+    x, slope = end.x[0], end.gradient[0] * box.free
+    down = np.nan_to_num(-slope / (np.square(slope) + np.abs(objective.structure.diagonal(end.curvature)[0])))
+    shares = np.array([0.0, 1e-6, 1e-4, 1e-2, 0.1, 0.5])[:, None]
+    points = box.towards(x, x + np.vstack([shares * (end.start[0] - x), shares * down]))
     return np.asarray(points[np.nan_to_num(smooth.values(points), nan=-np.inf).argmax()])
 
 
@@ -104,6 +107,9 @@ def _by_simplex(objective: Objective, box: Box, end: Solution, noise: float) -> 
     diagonal = objective.structure.diagonal(here.curvature)[0]
     sharp = np.zeros(x.size, bool)
     sharp[free] = ~(np.abs(jump / diagonal[free] - 1) < 0.5) | ~np.isfinite(below.value + above.value)
+    # Against a wall the simplex can stop short in the other coordinates.
+    if (polished := climb(objective, x[None], box.holding(sharp), most_steps=20)).converged[0]:
+        x, value = polished.x[0], float(polished.value[0])
     return Corner(x, value, sharp, flatness_of(objective.structure, here.curvature[0], box.free & ~sharp).covariance())
 
 

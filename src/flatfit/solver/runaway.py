@@ -1,4 +1,4 @@
-"""A climb towards infinity that rounding has stopped, where the noise can pass for a maximum or a ridge."""
+"""A climb towards infinity that has stopped on the way, where it can pass for a maximum or a ridge."""
 
 from __future__ import annotations
 
@@ -9,13 +9,13 @@ import numpy as np
 from flatfit.objective.base import Array, Box, Objective
 from flatfit.solver.newton import Solution, Status, climb
 
-_RUNGS, _SHRINK = 4, 1e-2
+_RUNGS, _SHRINK = 6, 1e-2
 
 
 class Runaway(NamedTuple):
     #: The coordinates that go to infinity.
     which: Array
-    #: A point on the way, with less noise.
+    #: A point on the way, near the limit and yet clear of rounding.
     point: Solution
     #: Whether the log density rises without limit.
     diverges: bool
@@ -44,7 +44,11 @@ def runaway(objective: Objective, box: Box, end: Solution, noise: float) -> Runa
     while len(rungs) < _RUNGS and rungs[-1].status[0] != Status.NO_FINITE_START:
         rungs.append(_inwards(objective, box, rungs[-1].x[0], lead))
     drops = np.nan_to_num(-np.diff([top, *(rung.value[0] for rung in rungs)]), nan=np.inf)
-    diverges = len(rungs) == _RUNGS and drops[-1] > 0.5 and abs(drops[-2] / drops[-1] - 1) < 0.1
-    levels_off = drops[0] < unclear < drops[1:].max()
     which = is_open & (np.abs(x) > 3 * np.abs(rungs[0].x[0]))
-    return Runaway(which, rungs[0], bool(diverges)) if which.any() and (diverges or levels_off) else None
+    if drops.size > 3 and drops[3] > 0.5 and abs(drops[2] / drops[3] - 1) < 0.1:
+        return Runaway(which, rungs[0], True)
+    # The end of a ridge is abrupt, but a limit is neared by a power law: a slight fall comes before a greater one.
+    is_gradual = (drops[:-1] > 1e-6) & (drops[:-1] < 0.1) & (drops[1:] > 5 * drops[:-1])
+    if drops[0] < unclear and is_gradual.any() and drops[1:].max() > 1e-2 and which.any():
+        return Runaway(which, rungs[int(np.abs(drops[1:]).argmin())], False)
+    return None

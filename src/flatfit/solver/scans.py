@@ -43,7 +43,7 @@ def _along(candidates: Candidates, x: Array, index: int, grid: Array) -> Array:
         points[:, phase] = rng.choice(origins, len(points))
     points[:, index] = np.repeat(grid, 2)
     points = _with_best_amplitudes(candidates, np.where(box.contains(points), points, x))
-    values, peaks = candidates.values(points), []
+    values, peaks = candidates.values(points), list[int]()
     while len(peaks) < _PEAKS and np.isfinite(values[best := int(values.argmax())]):
         peaks.append(best)
         values[max(0, best - _NEIGHBOURS) : best + _NEIGHBOURS] = -np.inf
