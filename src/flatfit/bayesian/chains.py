@@ -26,9 +26,10 @@ def _variances(chains: Array) -> tuple[Array, Array]:
 
 def _normal_scores(chains: Array) -> Array:
     """Ranks on the scale of a standard normal, so that heavy tails do no harm."""
-    flat = chains.reshape(-1, chains.shape[2])
-    ranks = flat.argsort(axis=0, kind="stable").argsort(axis=0)
-    return np.asarray(ndtri((ranks + 0.625) / (len(flat) + 0.25)).reshape(chains.shape))
+    rows = np.ascontiguousarray(chains.reshape(-1, chains.shape[2]).T)
+    count, scores = rows.shape[1], np.empty(rows.shape)
+    np.put_along_axis(scores, rows.argsort(axis=1), ndtri((np.arange(count) + 0.625) / (count + 0.25)), axis=1)
+    return scores.T.reshape(chains.shape)
 
 
 def r_hat(chains: Array) -> Array:

@@ -18,8 +18,9 @@ from flatppl.measures import continuous
 from flatppl.measures.base import Term
 from flatppl.program import Node
 
-#: Effects whose posterior keeps a smaller share of the prior's width are better left centred.
-_WEAK = 0.5
+#: Effects whose posterior keeps a smaller share of the prior's width mix faster if they stay centred. Down to the
+#: second share they may still have a funnel.
+WEAK, FAIRLY_WEAK = 0.7, 0.4
 
 
 class _Effects(NamedTuple):
@@ -59,7 +60,7 @@ def _effects(density: FreeDensity, term: Term, theta: Node) -> _Effects | None:
 class Decentring:
     """The free coordinates `u` as a program of the sampler's `w`. Without such effects the two are the same."""
 
-    def __init__(self, density: FreeDensity, mode: Mode) -> None:
+    def __init__(self, density: FreeDensity, mode: Mode, weak: float) -> None:
         objective, theta = density.setup.objective, volume_of(density.coordinates)[0]
         self.w = u = standard = P.variable("w", (density.size,))
         self.log_jacobian, self.places = P.constant(0.0), np.zeros(0, int)
@@ -70,7 +71,7 @@ class Decentring:
                 continue
             places, given = effects.places, [effects.location, effects.scale]
             (scales,) = Batched([theta], [effects.scale], "numpy")(density.to_box(mode.centre[None]))[0]
-            if not np.median(widths[places] / scales) > _WEAK:
+            if not np.median(widths[places] / scales) > weak:
                 continue
             # Parents come first. What a prior has read, or set, cannot be set by a later one.
             is_used |= coordinates_read(given, theta)[density.varied]

@@ -23,6 +23,8 @@ from flatfit.solver.search import distinct
 
 #: It is a problem if a larger share of the mass is out of reach.
 _WORST_LOSS = 1e-2
+#: A chain often crosses a valley that is no deeper, in the logarithm.
+_SHALLOW = 4.0
 _DISTANCES, _LOG_DISTANCES = 2.0 ** np.arange(-40, 41), 2.0 ** np.arange(-14, 3)
 
 
@@ -60,6 +62,16 @@ class Landscape:
 def nearest_mode(modes: list[Mode], u: Array) -> Array:
     """For each point, the mode whose Gaussian is highest there."""
     return np.asarray(np.argmax([m.height - np.square(m.whitened(u)).sum(axis=1) / 2 for m in modes], axis=0))
+
+
+def separate(density: FreeDensity, modes: list[Mode]) -> list[Mode]:
+    """Without those that a chain reaches from an earlier one, since no deep valley lies on the line between them."""
+    kept, along = modes[:1], np.linspace(0, 1, 33)[:, None]
+    for mode in modes[1:]:
+        lines = (density.values(mode.centre + along * (other.centre - mode.centre)) for other in kept)
+        if not any(line.min() > max(line[0], line[-1]) - _SHALLOW for line in lines):
+            kept.append(mode)
+    return kept
 
 
 def root_of(covariance: Array) -> Array:

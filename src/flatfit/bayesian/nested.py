@@ -35,6 +35,9 @@ _REACH = 14.0
 _FEWEST_SCANNED, _MOST_SCANNED, _TRIAL_STARTS = 16, 400, 6
 #: The places that are tried on each axis through the best outer point, in its widths, and how often.
 _LINE, _MOST_LINES = np.array([-4, -1.5, -0.7, -0.3, 0, 0.3, 0.7, 1.5, 4]), 8
+_POINTS_PER_AXIS = 45
+#: What is taken for the standard deviation of the logarithm of a scale, where it is not measured.
+WIDTH_OF_SCALE = 0.3
 #: Latents that are not Gaussian are drawn in up to this many mirrored pairs for each outer point.
 _MOST_PAIRS = 8
 
@@ -116,8 +119,10 @@ class Nested:
 
     def _summit(self, outer: Array) -> Mode:
         """Near the marginal's peak, by searches along the axes. None is followed where it only rises."""
-        axes = np.arange(outer.size)
-        for _ in range(_MOST_LINES):
+        axes, rounds = np.arange(outer.size), int(BUDGET / (_POINTS_PER_AXIS * outer.size * self.integrand.work))
+        if not rounds and self.ends.bounded.all():  # it is too costly for anything but to start NUTS
+            return Mode(outer, WIDTH_OF_SCALE * np.eye(outer.size), 0.0)
+        for _ in range(np.clip(rounds, 1, _MOST_LINES)):
             mode = probed(self.log_marginal, outer, self.ends)
             moves = _LINE[:, None, None] * mode.root
             values = self.log_marginal((outer + moves).reshape(-1, outer.size)).reshape(-1, outer.size)
@@ -161,7 +166,9 @@ class Nested:
     def endless(self) -> tuple[str, ...]:
         """The outer parameters with infinite mass. A funnel's neck is too thin to show that in the joint density."""
         centre, root = self.modes[0].centre, self.modes[0].root
-        mode = Mode(centre, root, float(self.log_marginal(centre[None])[0]))
+        # The centre may be far below the peak, beside which a tail would seem to hold all the mass.
+        around = centre + np.multiply.outer([-6, -2, 0, 2, 6], np.diag(self.ends.bounded)).reshape(-1, centre.size)
+        mode = Mode(centre, root, float(self.log_marginal(np.unique(around, axis=0)).max()))
         reach = centre + np.outer([-1, 1], np.where(self.ends.bounded, _REACH, 1e3 * np.linalg.norm(root, axis=1)))
         endless, beyond = tails(self.log_marginal, mode, reach, self.ends)
         which = np.flatnonzero(self.outer)[endless | (beyond > 100)]

@@ -15,7 +15,7 @@ from flatfit.bayesian.hierarchy import hierarchy_of
 from flatfit.bayesian.importance import BUDGET, Integrand, Weighted, importance_sample
 from flatfit.bayesian.lattice import MOST_AXES, resolved
 from flatfit.bayesian.mixture import Mixture
-from flatfit.bayesian.modes import Landscape, Mode, nearest_mode
+from flatfit.bayesian.modes import Landscape, Mode, nearest_mode, separate
 from flatfit.bayesian.nested import Nested, nested_of
 from flatfit.bayesian.weights import WORST_K, log_sum_exp, resampled, shares
 from flatfit.objective.base import Array
@@ -95,14 +95,14 @@ class Routes:
             return None
         modes = sorted(self.landscape.modes, key=lambda mode: -mode.log_mass)
         modes = [mode for mode in modes if mode.log_mass > modes[0].log_mass - 12]
-        if len(modes) > 1:
+        if len(modes := separate(self.density, modes)) > 1:
             return self._nuts_by_mode(modes)
         is_guide = near is not None and len(np.unique(near.points[:, 0])) > 20 * self.density.size
         return self._chains(gaussian_of(near.points) if near and is_guide else modes[0], self.wanted)
 
     def _chains(self, start: Mode, wanted: float) -> Draws:
         found, problems = run_chains(self.density, start, wanted, self.rng), tuple[Problem, ...]()
-        if found.is_divergent.any():
+        if found.diverges:
             problems += self._problem(
                 f"{found.is_divergent.sum()} of {found.is_divergent.size:,} NUTS transitions diverged even with small "
                 "steps, so a part of the posterior may be missed. Write a hierarchy in its non-centred form, and "

@@ -9,14 +9,12 @@ import numpy as np
 from flatfit.bayesian.free import FreeDensity
 from flatfit.bayesian.hierarchy import coordinates_read, hierarchy_of
 from flatfit.bayesian.modes import Landscape, Mode, improper, landscape_of, with_tails
-from flatfit.bayesian.nested import nested_of
+from flatfit.bayesian.nested import WIDTH_OF_SCALE, nested_of
 from flatfit.objective.staged import StagedObjective
 from flatppl import program as P
 
 #: Up to this size it costs little to climb into a funnel's neck.
 _MOST_CLIMBED = 20
-#: What is taken for the standard deviation of the logarithm of a scale that was held.
-_WIDTH_OF_SCALE = 0.3
 
 
 def _scanned(density: FreeDensity) -> Landscape | None:
@@ -47,7 +45,7 @@ def _with_scales_held(density: FreeDensity, search: bool | None) -> Landscape | 
     )
     modes = []
     for mode in found.modes:
-        centre, root = density.from_box(start), np.diag(np.full(density.size, _WIDTH_OF_SCALE))
+        centre, root = density.from_box(start), np.diag(np.full(density.size, WIDTH_OF_SCALE))
         centre[~is_held], root[np.ix_(~is_held, ~is_held)] = mode.centre, mode.root
         modes.append(Mode(centre, root, float(density.values(centre[None])[0])))
     if found.improper is not None:
