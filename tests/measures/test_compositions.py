@@ -58,6 +58,9 @@ DENSITIES = [
     ("x ~ Dirac(1.5); y ~ Normal(x, 1)", "lawof((x = x, y = y))", "(x = 1.5, y = 0.5)", normal(1)),
     ("k ~ Poisson(2); h ~ Dirac(k / 2)", "lawof((k = k, h = h))", "(k = 3, h = 1.5)", poisson(3, 2)),
     ("", "jointchain(Poisson(2), k -> Dirac(k / 2))", "[3, 1.5]", poisson(3, 2)),
+    # Point processes among other factors
+    ("", 'pushfwd(fn(get(_, ["a"])), joint(a = Normal(0, 1), b = PoissonProcess(Normal(0, 1))))', "(a = 0.5)", normal(0.5)),
+    ("", "(n -> PoissonProcess(weighted(n, Normal(0, 1)))).([2, 3])", "[[1.0, 2.0], [0.5]]", normal([1, 2, 0.5]).sum() + log(12) - 5),
     # Strings
     ("", 'Dirac("a")', '"b"', -inf),
     ("", 'Dirac((n = 1, s = ["a", "b"]))', '(s = ["a", "c"], n = 1)', -inf),
@@ -121,3 +124,11 @@ def test_a_mixture_has_a_finite_slope_where_a_weight_has_no_value():
         outputs = logdensityof(iid(mixture, 2), [-1.0, -2.0])
     """
     assert jax.grad(flatppl(source).compile())(0.5) == pytest.approx(-4)
+
+
+@pytest.mark.parametrize("x", [0.0, 2.0, -1e25])
+def test_cauchy_derivatives_in_single_precision(x):
+    density = flatppl("x = elementof(reals); inputs = x; outputs = logdensityof(Cauchy(0, 1), x)").compile()
+    jet = jax.jit(lambda x: (*jax.value_and_grad(density)(x), jax.hessian(density)(x)))(x)
+    exact = [-log(pi * (1 + x * x)), -2 * x / (1 + x * x), 2 * (x * x - 1) / (1 + x * x) ** 2]
+    np.testing.assert_allclose(jet, exact, rtol=1e-6, atol=1e-37)

@@ -222,9 +222,9 @@ def _scored(trace: Trace, unsolved: Mapping[Node, ArraySet], solution: Solution)
     return replace(solution, corrections=[]).finish(integrate_out([*terms, *solution.corrections]))
 
 
-def _has_fixed_size(support: Set) -> bool:
+def has_fixed_size(support: Set) -> bool:
     if isinstance(support, RecordSet):
-        return all(map(_has_fixed_size, support.fields.values()))
+        return all(map(has_fixed_size, support.fields.values()))
     return isinstance(support, ArraySet)
 
 
@@ -234,7 +234,7 @@ def _factor_terms(factor: Factor, hidden: Mapping[Node, ArraySet]) -> list[Term]
     if not hidden:
         return own
     support = range_of_integral(measure, support)
-    pairs = zip(nodes_of(value), array_sets(support), strict=True) if _has_fixed_size(support) else ()
+    pairs = zip(nodes_of(value), array_sets(support), strict=True) if has_fixed_size(support) else ()
     latents = [Latent(getattr(node.op, "name", ""), node, part) for node, part in pairs if node in hidden]
     reals = [node for node in hidden if node.kind >= Kind.REAL]
     if P.dependents([term.log_density for term in own], reals) and has_atoms_among_reals(measure):

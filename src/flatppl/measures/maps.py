@@ -10,10 +10,10 @@ from functools import cached_property, reduce
 from flatppl import program as P
 from flatppl.errors import Refusal
 from flatppl.measures.base import Draw, Mass, Measure, OnDraw, Term, has_atoms_among_reals, log_mass_in
-from flatppl.measures.factors import factors_of, mapped
+from flatppl.measures.factors import factors_of, mapped, placeholder
 from flatppl.measures.fundamental import indicator
 from flatppl.measures.inversion import VOUCHED
-from flatppl.measures.law import Network
+from flatppl.measures.law import Network, has_fixed_size
 from flatppl.measures.solving import Solution, array_sets, image_of, matches, nearest_integer, solve
 from flatppl.measures.weights import Weighted
 from flatppl.program import Kind, Node
@@ -70,7 +70,7 @@ class Pushforward(Measure):
     def _traced(self) -> tuple[Value, Value, dict[Node, ArraySet]]:
         """A variate of the base, its image, and the sets of its variables."""
         support = self.base.support()
-        x = support.template("the variate")
+        x = placeholder(support, "the variate")
         return x, self.function(x), dict(zip(nodes_of(x), array_sets(support), strict=True))
 
     def support(self, at: Value | None = None) -> Set:
@@ -114,7 +114,7 @@ class Pushforward(Measure):
         if "mixed" in self.base.reference() or len(set(self.base.reference())) > len(unknowns):
             raise Refusal("this map acts on discrete and continuous entries together")
         solution = solve(image, y, unknowns, unknowns if set(self.base.reference()) == {"counting"} else ())
-        if len(solution.values) < len(unknowns):
+        if len(solution.values) < len(unknowns) or not has_fixed_size(self.base.support()):
             raise Refusal("this map drops a part of the variate, and the marginal has no closed form")
         return with_nodes(x, [solution.values[node] for node in nodes_of(x)]), solution
 

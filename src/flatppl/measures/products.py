@@ -26,6 +26,7 @@ from flatppl.program import Kind, Node, Shape
 from flatppl.values.cells import Cells
 from flatppl.values.data import (
     Fields,
+    Items,
     Record,
     Table,
     Tensor,
@@ -37,6 +38,7 @@ from flatppl.values.data import (
     same_fields,
     select_rows,
     tensors,
+    vector_of,
     with_nodes,
 )
 from flatppl.values.sets import ArraySet, Box, Constrained, Events, RecordSet, Set, product_of, split_like
@@ -178,6 +180,9 @@ class Product(Measure):
         return self.each.reference()
 
     def terms(self, x: Value) -> list[Term]:
+        if isinstance(x, Items) and self.cells.shape == (len(x.items),):  # the events of several point processes
+            own = [Product(self.cells.subset([index]), self.each) for index in range(len(x.items))]
+            return [term for one, item in zip(own, x.items, strict=True) for term in one.terms(_alone(item))]
         cells, point = enter_points(self.cells, x, f"the array of {self.each.name}")
         return lift_terms(cells, self.each.terms(point))
 
@@ -223,6 +228,10 @@ class Product(Measure):
         parts = [on_draw(draw.part(group[0]), Product(self.cells.subset(group), self.each)) for group in groups]
         whole = with_nodes(parts[0], map(P.concatenate, zip(*map(nodes_of, parts), strict=True)))
         return select_rows(whole, np.argsort([*apart, *rest]))
+
+
+def _alone(item: Value) -> Value:
+    return vector_of([expect(item, Tensor, "each element of the point", "an array")])
 
 
 def _shared(array: Node, cell: Node) -> Node:

@@ -203,8 +203,14 @@ def _log1p_square(xp: Any, x: Any) -> Any:
     return xp.where(huge, 2, 1).astype(x.dtype) * xp.log1p(xp.where(huge, abs(x), x * x))
 
 
+_log1p_square_slope = _E(
+    "log1p_square_slope",
+    lambda xp, x: 2 / (x + 1 / x),
+    lambda x, y: [2 / (1 + square(x)) - square(y)],
+    derivative="ours",
+)
 #: `log(1 + x^2)`, also where the square overflows.
-log1p_square = _E("log1p_square", _log1p_square, lambda x, y: [2 * x / (1 + square(x))], image=_POSITIVE)
+log1p_square = _E("log1p_square", _log1p_square, lambda x, y: [_log1p_square_slope(x)], image=_POSITIVE)
 
 
 def _over(count: Node, rate: Node) -> Node:
