@@ -52,6 +52,19 @@ def gaussian_of(points: Array) -> Mode:
     return Mode(points.mean(axis=0), root_of(np.atleast_2d(np.cov(points.T))), 0.0)
 
 
+def _validated_gaussian(points: Array) -> Mode:
+    """Each half of the points gives axes, and the other half the variances along them.
+
+    In many dimensions a sample's own covariance is mostly noise, and a proposal with it misses further points.
+    """
+    centre, scales = points.mean(axis=0), points.std(axis=0)
+    halves, covariance = np.array_split((points - centre) / scales, 2), np.zeros((centre.size,) * 2)
+    for own, other in (halves, halves[::-1]):
+        axes = np.linalg.eigh(own.T @ own)[1]
+        covariance += (axes * np.square(other @ axes).mean(axis=0)) @ axes.T / 2
+    return Mode(centre, scales[:, None] * root_of(covariance), 0.0)
+
+
 def bridge(
     values: Callable[[Array], Array], draws: Draws, modes: list[Mode], rng: np.random.Generator
 ) -> tuple[float, float]:
@@ -65,7 +78,7 @@ def bridge(
     else:
         is_first = (np.arange(count) if draws.origins is None else draws.origins) % 2 == 0
     first, second = draws.points[is_first], draws.points[~is_first]
-    proposal = Mixture.at(modes if len(modes) > 1 else [gaussian_of(first)])
+    proposal = Mixture.at(modes if len(modes) > 1 else [_validated_gaussian(first)])
     for _ in range(8 if len(modes) > 1 else 0):
         proposal = proposal.refitted(first, np.full(len(first), 1 / len(first)))
     drawn = proposal.draws(2 * count, rng)

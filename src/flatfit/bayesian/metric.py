@@ -30,6 +30,7 @@ def _spectrum(root: Array) -> tuple[Array, Array, Array]:
     """Scales for the axes, and the directions and widths that those leave, the furthest from 1 first."""
     scales = np.sqrt(np.linalg.norm(root, axis=1) / np.linalg.norm(np.linalg.inv(root), axis=0))
     directions, widths, _ = np.linalg.svd(root / scales[:, None])
+    scales, widths = scales * np.median(widths), widths / np.median(widths)
     order = np.argsort(-np.abs(np.log(widths)))
     return scales, directions[:, order], widths[order]
 

@@ -84,7 +84,7 @@ class Nested:
             logs = (
                 latents.heights + self.ends.log_slopes(outer).sum(axis=1) - latents.factors.log_pivots.sum(axis=1) / 2
             )
-        is_found = np.isfinite(logs)
+        is_found = np.isfinite(logs) & latents.factors.ok
         u[:, self.inner] = np.where(is_found[:, None], latents.modes, starts)
         return _Conditional(u, np.where(is_found, logs, -np.inf), latents)
 
