@@ -50,6 +50,14 @@ def _factored(structure: Structure, matrices: Array) -> _DenseFactors | Factoris
     return Factorisation(structure, matrices)
 
 
+def work_of(structure: Structure, size: int) -> float:
+    """Of one factorisation."""
+    if structure is DENSE:
+        return 40 * size**2 + size**3 / 3
+    assert isinstance(structure, Sparse)
+    return structure.work
+
+
 def solved(objective: Objective, starts: Array) -> Gaussians:
     """Where one Newton step is exact."""
     value, gradient, curvature = objective.derivatives(starts, np.arange(len(starts)))

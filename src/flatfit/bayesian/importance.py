@@ -21,6 +21,7 @@ _MOST_ROUNDS, _MOST_ATTEMPTS, _MOST_COMPONENTS, _MOST_SPLIT_SIZE, _FITTED_POINTS
 #: A proposal that wastes more of its draws than this cannot be trusted to have found all the mass.
 _LEAST_EFFICIENCY = 0.04
 _GOOD_EFFICIENCY, _CLOSE_EFFICIENCY, _GOOD_K = 0.45, 0.68, 0.5
+_ATTEMPTS_IF_NEAR = 3
 
 
 class Integrand(NamedTuple):
@@ -162,7 +163,10 @@ def importance_sample(
     for attempt in range(1, _MOST_ATTEMPTS + 1):
         is_last = attempt == _MOST_ATTEMPTS or adaptation.budget < 10 * wanted * adaptation.work
         drawn, sample = adaptation.held(wanted, efficiency, is_last)
-        if is_last or not sample.efficiency or (sample.is_reliable and sample.least_size() >= wanted):
+        # A close proposal that fails only in its tail is mended for less than NUTS would cost.
+        is_near = attempt < _ATTEMPTS_IF_NEAR and sample.efficiency > _GOOD_EFFICIENCY
+        is_done = sample.is_reliable and sample.least_size() >= wanted
+        if is_done or (is_last and not is_near) or not sample.efficiency:
             break
         # The larger sample has met a tail that the small ones missed, so it is a better guide.
         adaptation.learn(drawn, sample.weights, splits=True)

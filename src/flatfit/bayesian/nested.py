@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from flatfit.bayesian.conditional import Gaussians, climbed, solved
+from flatfit.bayesian.conditional import Gaussians, climbed, solved, work_of
 from flatfit.bayesian.free import Ends, FreeDensity
 from flatfit.bayesian.hierarchy import Hierarchy, hierarchy_of
 from flatfit.bayesian.importance import BUDGET, Integrand
@@ -69,7 +69,7 @@ class Nested:
         self.tries = 1 if self.is_gaussian else 2 * pairs
         #: How many numbers one lane holds.
         self.entries = size**2 if structure is DENSE else 4 * size
-        algebra = 40 * size**2 + size**3 / 3 if structure is DENSE else structure.work
+        algebra = work_of(structure, size)
         self.integrand = Integrand(
             self._weigh, steps * (program.arithmetic + 2000 + algebra) + self.tries * density.work
         )
