@@ -37,9 +37,6 @@ _WINDOWS = (16, 30, 100, 200, 300, 100)
 _ACCEPTANCE = (0.9, 0.98, 0.997)
 #: Other coordinates are tried if a smaller share of the draws is effective, or a larger one diverges.
 _SLOW, _RARE = 0.03, 0.002
-#: The share of transitions that may diverge: less than a usual run of 4,000 would show. A longer run is no worse for
-#: having met one.
-_MOST_DIVERGENT = 2e-4
 #: A run gives up after this many draws, or this many gradients, for each effective draw that is wanted.
 _MOST_DRAWS, _MOST_GRADIENTS = 40, 3000
 
@@ -59,7 +56,7 @@ class Chains:
 
     @property
     def diverges(self) -> bool:
-        return bool(self.is_divergent.mean() > _MOST_DIVERGENT)
+        return bool(self.is_divergent.any())
 
 
 def _traced(density: FreeDensity, frame: Decentring) -> Callable[[Any], Any]:
