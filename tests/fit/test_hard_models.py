@@ -503,3 +503,13 @@ def test_three_parameter_weibull_at_its_gumbel_limit():
     fit = fitted(WEIBULL, "iid(locscale(Weibull(shape, scale), shift, 1.0), n)", y)
     assert verdict(fit) == {"unbounded": set(WEIBULL)}
     assert fit.logdensity == pytest.approx(stats.gumbel_l.logpdf(y, *stats.gumbel_l.fit(y)).sum(), abs=1e-2)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_an_end_is_not_taken_from_a_fit_that_lost_its_way(seed):
+    y = np.random.default_rng(seed).beta(0.5, 0.8, 60)
+    fit = fitted({"m": "reals", "s": "posreals"}, "iid(normalize(truncate(Normal(m, s), unitinterval)), n)", y)
+    at_minus_ten = max(stats.truncnorm.logpdf(y, 10 / s, 11 / s, -10, s).sum() for s in np.linspace(1, 6, 30))
+    assert verdict(fit) == {"unbounded": {"m", "s"}} and fit.logdensity - at_minus_ten < 1
+    with warnings.catch_warnings(action="ignore"):
+        assert not fit.interval("m").high < -10

@@ -150,6 +150,8 @@ class _End:
         self.result: float | None = None
         #: The distance and the root of the last point that was possible.
         self.last = (0.0, 0.0)
+        #: The fit at `inside`, and the distance at which the profile was seen to jump.
+        self.within, self.jump = self.near, math.nan
         if math.isinf(self.edge) and peak.maximum.limit[self.index] == self.edge:
             self.result = float(self.edge)  # the fit runs off that way, and further out the density may overflow
         self._aim(self.first)
@@ -180,7 +182,7 @@ class _End:
         is_possible = found.status[0] != Status.NO_FINITE_START
         root = math.sqrt(2 * max(self.top - found.value[0], 0.0)) if is_possible else math.inf
         if root < self.sigmas:
-            self.inside = self.distance
+            self.inside, self.within = self.distance, found
         else:
             self.outside = self.distance
         if is_possible and not has_height(found)[0] and root >= self.sigmas:
@@ -205,7 +207,11 @@ class _End:
         if abs(share) < math.sqrt(1e-6 / (doubt + 1e-12)) and self.distance + step <= self.room:
             self.result = float(self.origin + self.side * (self.distance + step))
         elif self.outside - self.inside < 1e-8 * max(self.outside, self.first):
-            self.result = self.target
+            if self.jump == self.outside:
+                self.result = self.target
+            else:  # the point beyond may only have been fitted from too far away
+                self.jump = self.distance = self.outside
+                self.outside, self.near = math.inf, self.within
         else:
             self._aim(self.distance + min(step, (2 if self.distance < 10 * self.first else 9) * self.distance))
 
