@@ -17,6 +17,8 @@ from flatfit.results import Result, Table
 from flatfit.solver.conditional import conditional, has_height
 from flatfit.solver.diagnosis import MOST_STEPS, Maximum, diagnose
 from flatfit.solver.newton import Solution, Status, climb
+from flatfit.solver.scans import scanned
+from flatfit.solver.starts import Candidates
 lazy from flatfit.display import frequentist_plots
 
 MakeFit = Callable[[Setup, Maximum], Any]
@@ -27,6 +29,8 @@ _MOST_STEPS, _MOST_REFITS = 80, 4
 _NEAR = 0.04
 #: How far, in first steps, a profile is followed before its end counts as open.
 _FARTHEST = 1e8
+#: The further maxima that a profile is also followed from: at most this far below the fit, and this many.
+_RIVAL, _MOST_RIVALS = 10.0, 4
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -115,9 +119,29 @@ class Peak:
         """The conditional maxima at each row of `values`."""
         held, targets = np.zeros(near.x.shape, bool), near.x.copy()
         held[:, self.indices], targets[:, self.indices] = True, values
-        return conditional(
-            self.setup.objective, near, self.setup.box, held, targets, max(tolerance, self.setup.objective.tolerance)
-        )
+        objective, box = self.setup.objective, self.setup.box
+        tolerance = max(tolerance, objective.tolerance)
+        found = conditional(objective, near, box, held, targets, tolerance)
+        for lane in range(len(held)):
+            if not len(starts := self._rivals(np.where(held[lane], targets[lane], found.x[lane]))):
+                continue
+            ends = climb(objective, starts, box.holding(self.indices), tolerance=1e-3, most_steps=30)
+            heights = np.where(ends.status == Status.NO_FINITE_START, -np.inf, ends.value)
+            if heights.max() > np.fmax(found.value[lane], -np.inf) + _HIGHER:
+                best = ends[[int(heights.argmax())]]
+                found.assign(lane, conditional(objective, best, box, held[[lane]], targets[[lane]], tolerance))
+        return found
+
+    def _rivals(self, x: Array) -> Array:
+        """Starts from which the others may fit better than at `x`: further maxima, and other change points."""
+        maximum, starts = self.maximum, [np.empty((0, x.size))]
+        if maximum.others is not None:
+            starts.append(maximum.others.x[maximum.others.value > maximum.value - _RIVAL][:_MOST_RIVALS])
+        if "corner" in maximum.causes and (box := self.setup.box.holding(self.indices)).free.any():
+            starts.append(scanned(Candidates(self.setup.objective, box, x), x))
+        points = np.vstack(starts)
+        points[:, self.indices] = x[self.indices]
+        return points
 
     def is_below(self, values: Array) -> Array:
         return np.asarray(values > self.maximum.value + _HIGHER + 1e-11 * abs(self.maximum.value))
@@ -268,6 +292,14 @@ def interval_of(setup: Setup, maximum: Maximum, name: str, level: float, make_fi
                 "Look at `profile`, and at the problems of the fit.",
             )
         )
+    if (others := peak.maximum.others) is not None:
+        places = others.x[others.value > peak.maximum.value - sigmas**2 / 2, index]
+        if (apart := places[(places < ends[0]) | (places > ends[1])]).size:
+            message = (
+                f"another maximum, at `{name}` = {apart[0]:g}, is also within this level, so the interval is only one "
+                "piece of the allowed values. Look at `profile`, or give `bounds` that exclude the other."
+            )
+            problems.append(Problem("multimodal", (name,), message))
     for edge in edges:
         message = f"the profile of `{name}` does not drop far enough before {edge:g}, so the interval is open to there."
         problems.append(Problem("at_bound", (name,), message))
