@@ -513,3 +513,10 @@ def test_an_end_is_not_taken_from_a_fit_that_lost_its_way(seed):
     assert verdict(fit) == {"unbounded": {"m", "s"}} and fit.logdensity - at_minus_ten < 1
     with warnings.catch_warnings(action="ignore"):
         assert not fit.interval("m").high < -10
+
+
+def test_the_median_of_many_rows():
+    y = np.random.default_rng(0).laplace(1.0, 2.0, 100_001)
+    fit = fitted({"m": "reals", "s": "posreals"}, "iid(Laplace(m, s), n)", y, start={"m": 0.0, "s": 1.0})
+    assert verdict(fit) == {"not_smooth": {"m"}}
+    np.testing.assert_allclose([fit.values["m"], fit.values["s"]], [np.median(y), np.abs(y - np.median(y)).mean()])

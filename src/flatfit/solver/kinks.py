@@ -49,10 +49,11 @@ def _followed(
     if len(ends) < 5 or not np.isfinite(value := objective.values(x[None])[0]) or value < end.value[0] - 1e-5 - noise:
         return None
     structure = smoothing(1.0).structure
-    soft, hard = (structure.diagonal(found.curvature)[0] for found in (ends[2], ends[4]))
-    with np.errstate(all="ignore"):
-        growth = np.abs(hard / soft)
-    sharp = ends[-1].moving[0] & ((growth > 5) | (growth < 0.2))
+    for hard in (ends[4], ends[-1]):  # the kinks of many rows lie so close that they show only at the end
+        with np.errstate(all="ignore"):
+            growth = np.abs(structure.diagonal(hard.curvature)[0] / structure.diagonal(ends[2].curvature)[0])
+        if (sharp := ends[-1].moving[0] & ((growth > 5) | (growth < 0.2))).any():
+            break
     rest = flatness_of(structure, ends[4].curvature[0], ends[-1].moving[0] & ~sharp)
     return Corner(x, float(value), sharp, rest.covariance())
 
