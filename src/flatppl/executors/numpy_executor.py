@@ -31,6 +31,11 @@ _CHUNK_ELEMENTS, _MOST_CHUNK_ROWS = 2**17, 2**13
 _FEWEST_SLAB_ROWS = 256
 
 
+# Once glibc has seen a block of this size freed, it keeps up to twice as much for reuse (see `man mallopt`). Otherwise
+# it returns a program's temporary arrays to the system after each run, and fetching them again can double the time.
+np.empty(2**24, np.uint8)
+
+
 def work_of(outputs: Sequence[Node], per_call: float = _WORK_OF_CALL) -> float:
     """An estimate of what one run costs in NumPy. It counts operations, so it is the same on every machine."""
     work = 0.0
