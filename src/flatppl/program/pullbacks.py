@@ -21,7 +21,6 @@ from flatppl.program.scans import before_each
 from flatppl.program.shaping import broadcast, concatenate, flatten, stack, take, transpose
 
 _LARGEST_STATE = 4
-_BLOCK = 4
 #: Up to here the calls cost more than the arithmetic, so one inverse beats several solves.
 _LARGEST_INVERTED = 16
 
@@ -31,7 +30,7 @@ class _Backwards(Op):
     """From the last step to the first, `x[t] = b[t] + x[t + 1] A[t + 1]`. Its arguments are `b` and `A`."""
 
     def jax(self, node: Node) -> Callable[..., Any]:
-        return _in_blocks if node.shape[1] == 1 else _step_by_step
+        return _step_by_step
 
 
 def _step_by_step(b: Any, a: Any) -> Any:
@@ -40,25 +39,6 @@ def _step_by_step(b: Any, a: Any) -> Any:
         return (here[:, None] * items[1]).sum(0), here
 
     return lax.scan(step, jnp.zeros_like(b[0]), (b, a), reverse=True)[1]
-
-
-def _in_blocks(b: Any, a: Any) -> Any:
-    """For a scalar state. A turn of a loop costs far more than its arithmetic, so each takes a block of steps."""
-    steps = b.size
-    b, a = (jnp.pad(x.reshape(-1), (0, -steps % _BLOCK)).reshape(-1, _BLOCK).T for x in (b, a))
-    offset, slope = 0.0, 1.0
-    for place in reversed(range(_BLOCK)):
-        offset, slope = (b[place] + offset) * a[place], slope * a[place]
-
-    def step(later: Any, block: Any) -> tuple[Any, Any]:
-        return block[0] + block[1] * later, later
-
-    later = lax.scan(step, jnp.zeros((), b.dtype), (offset, slope), reverse=True)[1]
-    columns = []
-    for place in reversed(range(_BLOCK)):
-        columns.append(b[place] + later)
-        later = columns[-1] * a[place]
-    return jnp.stack(columns[::-1], 1).reshape(-1, 1)[:steps]
 
 
 def _of_scan(node: Node, adjoint: Node, wanted: Sequence[int]) -> list[Node]:

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from flatppl.program import elementwise as ew
 from flatppl.program.batching import vectorize
 from flatppl.program.node import Kind, Node, ancestors, dependents, depends, frontier, rewrite, substitute, variable
+from flatppl.program.ranges import value_range
 from flatppl.program.routines import Scan, scan
 from flatppl.program.shaping import Concatenate, Take, as_slice, concatenate, expand, reshape, section
 
@@ -37,7 +38,8 @@ def _looped(after: Mapping[Node, Node], first: Mapping[Node, Node], fed: Mapping
     for state, root in zip(states, step, strict=True):
         if root.op is ew.sqrt:  # a scale that is only read as a variance is carried as one
             variance = variable("state", state.shape)
-            checked = ew.valid_if(root.args[0] >= 0, root.args[0])
+            is_safe = value_range(root.args[0])[0] >= 0
+            checked = root.args[0] if is_safe else ew.valid_if(root.args[0] >= 0, root.args[0])
             changed = [checked if x is state else new for x, new in zip(states, step, strict=True)]
             changed = substitute(changed, {ew.square(state): variance})
             if state not in ancestors(changed):
