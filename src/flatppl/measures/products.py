@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
 
@@ -142,10 +142,6 @@ def _box_from(*corners: Value) -> Set:
         raise Refusal("the cells of this region differ in kind")
     kind, mask = (Kind.INT, False) if np.all(whole.value) else (Kind.REAL, whole.value)
     return Box(low, high, open_low.value, mask, shape=low.shape, levels=getattr(first, "levels", ()), kind=kind)
-
-
-def named_joint(components: Mapping[str, Measure]) -> Joint:
-    return Joint(tuple(components.values()), tuple(components))
 
 
 def enter_points(cells: Cells, x: Value, what: str) -> tuple[Cells, Value]:
