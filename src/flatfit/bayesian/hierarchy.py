@@ -10,13 +10,15 @@ import numpy as np
 from flatfit.bayesian.free import FreeDensity
 from flatfit.objective.base import Array, Box
 from flatfit.objective.density import ModelDensity, kept_with
-from flatfit.objective.staged import Programs, StagedObjective, total_of
+from flatfit.objective.staged import StagedObjective, total_of
 from flatppl import program as P
 from flatppl.charts import Chart
 from flatppl.measures.base import Term
 from flatppl.program import Kind, Node
 
-_MOST_OUTER, _MOST_ALWAYS_DENSE = 20, 60
+_MOST_OUTER = 20
+#: Thousands of curvatures are factored, so a sparse one pays at a far smaller size than in a fit.
+_MOST_ALWAYS_DENSE = 60
 _PRODUCTS = (P.mul, P.div, P.power, P.xlogy)
 
 
@@ -30,14 +32,6 @@ class Hierarchy:
     is_scaled: bool
     #: Of the latents' free coordinates. Its data are all box coordinates, of which it reads the others.
     objective: StagedObjective
-
-
-class _LatentPrograms(Programs):
-    """Thousands of curvatures are factored, so a sparse one pays at a far smaller size than in a fit."""
-
-    @property
-    def may_be_sparse(self) -> bool:
-        return self.theta.size > _MOST_ALWAYS_DENSE
 
 
 def coordinates_read(outputs: Sequence[Node], theta: Node) -> Array:
@@ -90,8 +84,7 @@ def _hierarchy(density: ModelDensity, box: Box) -> Hierarchy | None:
         pieces[index], log_slope = Chart(free.shape, *ends).to_box(free)
         total = total + log_slope
     (total,) = P.substitute([total], dict(zip(variables, pieces, strict=True)))
-    objective = StagedObjective(z, [Term(total)], [x], density.backend)
-    objective.programs = _LatentPrograms(z, [Term(total)], [x], density.backend)
+    objective = StagedObjective(z, [Term(total)], [x], density.backend, _MOST_ALWAYS_DENSE)
     own = [variables[index] for index in latents]
     priors = [term.log_density for term in terms if term.point is not None and P.depends(term.point, own)]
     parameters = [node for term in terms for node in term.parameters]

@@ -54,10 +54,6 @@ class Chains:
         trimmed = bulk(points.reshape(-1, points.shape[2])).reshape(points.shape)
         return cls(points, is_divergent, r_hat(points), chain_size(trimmed))
 
-    @property
-    def diverges(self) -> bool:
-        return bool(self.is_divergent.any())
-
 
 def _traced(density: FreeDensity, frame: Decentring) -> Callable[[Any], Any]:
     objective, (theta, volume) = density.setup.objective, volume_of(density.coordinates)
@@ -194,12 +190,12 @@ def run_chains(density: FreeDensity, start: Mode, wanted: float, rng: np.random.
             while True:
                 found = Chains.of(run.frame.to_free(points), is_divergent)
                 is_spent = points[..., 0].size >= _MOST_DRAWS * wanted or run.gradients > _MOST_GRADIENTS * wanted
-                may_retry = found.diverges and acceptance < _ACCEPTANCE[-1]
+                may_retry = is_divergent.any() and acceptance < _ACCEPTANCE[-1]
                 if may_retry or is_spent or (found.sizes.min() >= wanted and found.r_hat.max() <= WORST_R_HAT):
                     break
                 more = np.clip(1.1 * wanted / np.nan_to_num(found.sizes.min(), nan=1.0) - 1, 0.25, 1.5)
                 further = run.draws(int(more * points.shape[1]))
                 points, is_divergent = (np.hstack(pair) for pair in zip((points, is_divergent), further, strict=True))
-            if not found.diverges or run.gradients > _MOST_GRADIENTS * wanted:
+            if not is_divergent.any() or run.gradients > _MOST_GRADIENTS * wanted:
                 break
     return found

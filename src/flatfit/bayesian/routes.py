@@ -102,7 +102,7 @@ class Routes:
 
     def _chains(self, start: Mode, wanted: float) -> Draws:
         found, problems = run_chains(self.density, start, wanted, self.rng), tuple[Problem, ...]()
-        if found.diverges:
+        if found.is_divergent.any():
             problems += self._problem(
                 f"{found.is_divergent.sum()} of {found.is_divergent.size:,} NUTS transitions diverged even with small "
                 "steps, so a part of the posterior may be missed. Write a hierarchy in its non-centred form, and "

@@ -47,8 +47,13 @@ def _with_gaussian_series(term: Term, theta: Node) -> Term:
 class Programs:
     """The programs of one density, each built when first needed. They read `theta`, then the variables `data`."""
 
-    def __init__(self, theta: Node, terms: Sequence[Term], data: Sequence[Node], backend: Backend) -> None:
+    def __init__(
+        self, theta: Node, terms: Sequence[Term], data: Sequence[Node], backend: Backend, most_dense: int | None = None
+    ) -> None:
+        """With more than `most_dense` coordinates the curvature may be sparse. By default, never with `data`."""
         self.theta, self.terms, self.data, self.backend = theta, with_finite_slopes(terms), list(data), backend
+        is_large = theta.size > (_MOST_ALWAYS_DENSE if most_dense is None else most_dense)
+        self.may_be_sparse = is_large and (most_dense is not None or not self.data)
 
     @cached_property
     def total(self) -> Node:
@@ -76,10 +81,6 @@ class Programs:
             if pattern.slots < _LARGEST_SPARSE_SHARE * size**2:
                 return Sparse(pattern, np.zeros(size, int)), stored(pattern, parts, slots, -1.0)
         return DENSE, -hessian.dense()
-
-    @property
-    def may_be_sparse(self) -> bool:
-        return self.theta.size > _MOST_ALWAYS_DENSE and not self.data
 
     @property
     def structure(self) -> Structure:
@@ -159,9 +160,16 @@ class Hoisted:
 
 
 class StagedObjective(Objective):
-    def __init__(self, theta: Node, terms: Sequence[Term], data: Sequence[Node] = (), backend: Backend = None) -> None:
+    def __init__(
+        self,
+        theta: Node,
+        terms: Sequence[Term],
+        data: Sequence[Node] = (),
+        backend: Backend = None,
+        most_dense: int | None = None,
+    ) -> None:
         """If `terms` read variables besides `theta`, those are `data`, and `with_data` gives them values."""
-        self.programs, self.size = Programs(theta, terms, data, backend), theta.size
+        self.programs, self.size = Programs(theta, terms, data, backend, most_dense), theta.size
         self._data: Sequence[Array] = ()
         self._summaries: dict[Hoisted, list[Array]] = {}
 
